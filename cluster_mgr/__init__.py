@@ -1,0 +1,1 @@
+"""Placement across nodes, and the head. Private: programs import `leaselet`."""

@@ -1,0 +1,36 @@
+"""Questions and orders that are answered by whoever knows, wherever they were first sent."""
+
+from dataclasses import dataclass
+
+from lease_core.effects import Link, Send
+from lease_core.messages import Answer, Ask, Message
+
+
+@dataclass(frozen=True, slots=True)
+class Asker:
+    link: Link
+    number: int
+
+    def answer(self, message: Message) -> Send:
+        return Send(self.link, Answer(self.number, message))
+
+
+class AskRelay:
+    """Passes asks on, and brings their answers back."""
+
+    def __init__(self) -> None:
+        self._open: dict[Link, dict[int, tuple[Asker, Message]]] = {}
+        self._passed = 0
+
+    def pass_on(self, asker: Asker, message: Message, link: Link) -> Send:
+        self._passed += 1
+        self._open.setdefault(link, {})[self._passed] = asker, message
+        return Send(link, Ask(self._passed, message))
+
+    def on_answer(self, link: Link, answer: Answer) -> list[Send]:
+        entry = self._open.get(link, {}).pop(answer.number, None)
+        return [entry[0].answer(answer.message)] if entry else []
+
+    def on_link_closed(self, link: Link) -> list[tuple[Asker, Message]]:
+        """The asks that will now get no answer from there."""
+        return list(self._open.pop(link, {}).values())

@@ -1,0 +1,152 @@
+"""Answers the questions and orders that reach the head, or passes them to the node concerned."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from cluster_mgr import explain
+from cluster_mgr.asks import Asker, AskRelay
+from cluster_mgr.holdings import Holdings
+from cluster_mgr.line import Ticket
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning.recall import Recaller
+from cluster_mgr.registry import Registry
+from lease_core import messages as m
+from lease_core.effects import Effect, Link, Send
+from lease_core.errors import ErrorCode
+from lease_core.leases import Instant, LeaseInfo, LeaseState
+from lease_core.names import unknown
+
+# A node that takes longer is listed as it last reported.
+_POLL_TIMEOUT_S = 1.0
+
+
+@dataclass(slots=True)
+class _Pending:
+    asker: Asker
+    message: m.Message
+    poll: int
+    awaited: list[str]
+    give_up_at: Instant
+
+
+class Desk:
+    """Nodes report lazily, so a question first polls them: people must see what they have just done."""
+
+    def __init__(
+        self, manager: ClusterLeaseManager, registry: Registry, holdings: Holdings, recaller: Recaller
+    ) -> None:
+        self._manager = manager
+        self._nodes = manager.view.nodes
+        self._registry = registry
+        self._holdings = holdings
+        self._recaller = recaller
+        self._pending: list[_Pending] = []
+        self._polls = 0
+        self.relay = AskRelay()
+
+    def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
+        match message:
+            case m.Drain() | m.Cordon() | m.Uncordon():
+                return [self._order(asker, message, now)]
+            case m.Renew() | m.Return() if self.link_holding(message.lease_id):
+                return [self._answer(asker, message, now)]
+            case m.ListNodes(names=names) if names:
+                return self._poll(asker, message, names, now)
+            case m.ListLeases(node=node) if node:
+                return self._poll(asker, message, [node], now)
+            case _:
+                return self._poll(asker, message, self._nodes, now)
+
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        unanswered = self.relay.on_link_closed(link)
+        return [effect for asker, message in unanswered for effect in self.on_ask(asker, message, now)]
+
+    def answer_polled(self, now: Instant) -> list[Effect]:
+        effects: list[Effect] = []
+        waiting, self._pending = self._pending, []
+        for pending in waiting:
+            while pending.awaited and self._registry.has_answered(pending.awaited[-1], pending.poll):
+                pending.awaited.pop()
+            if pending.awaited and now < pending.give_up_at:
+                self._pending.append(pending)
+            else:
+                effects.append(self._answer(pending.asker, pending.message, now))
+        return effects
+
+    def link_holding(self, lease_id: str) -> Link:
+        holding = self._holdings.find(lease_id)
+        return self._nodes[holding.info.node].link if holding else ""
+
+    def _poll(self, asker: Asker, message: m.Message, names: Iterable[str], now: Instant) -> list[Effect]:
+        self._polls += 1
+        awaited = [name for name in names if name in self._nodes and self._nodes[name].link]
+        self._pending.append(_Pending(asker, message, self._polls, awaited, now + _POLL_TIMEOUT_S))
+        return [Send(self._nodes[name].link, m.Poll(self._polls)) for name in awaited]
+
+    def _order(self, asker: Asker, order: m.Drain | m.Cordon | m.Uncordon, now: Instant) -> Send:
+        node = self._nodes.get(order.node)
+        if node is None:
+            return asker.answer(self._unknown_node(order.node))
+        if node.link:
+            return self.relay.pass_on(asker, order, node.link)
+        self._registry.on_order(node.name, order)
+        return asker.answer(m.NodeList((self._registry.info(node.name, now),)))
+
+    def _answer(self, asker: Asker, message: m.Message, now: Instant) -> Send:
+        match message:
+            case m.Renew() | m.Return() if link := self.link_holding(message.lease_id):
+                return self.relay.pass_on(asker, message, link)
+            case m.Renew() | m.Return() if held := self._holdings.find(message.lease_id):
+                return asker.answer(m.Refused(ErrorCode.UNAVAILABLE, f"node {held.info.node} is not answering"))
+            case m.Renew():
+                return asker.answer(m.no_such_lease(message.lease_id))
+            case m.Return():
+                return asker.answer(m.Done())
+            case m.ListNodes():
+                return asker.answer(self._list_nodes(message.names, now))
+            case m.ListLeases():
+                return asker.answer(self._list_leases(message.node, now))
+            case m.Why():
+                return asker.answer(self._why(message.id, now))
+            case _:
+                return asker.answer(m.Refused(ErrorCode.INVALID, f"{type(message).__name__} is not a question"))
+
+    def _list_nodes(self, names: tuple[str, ...], now: Instant) -> m.Message:
+        for name in names:
+            if name not in self._nodes:
+                return self._unknown_node(name)
+        return m.NodeList(tuple(self._registry.info(name, now) for name in sorted(set(names or self._nodes))))
+
+    def _list_leases(self, node: str, now: Instant) -> m.Message:
+        if node and node not in self._nodes:
+            return self._unknown_node(node)
+        leases = [holding.aged(now) for holding in (self._holdings.on_node(node) if node else self._holdings)]
+        if not node:
+            tickets = self._manager.tickets.values()
+            leases += [_queued(ticket, now) for ticket in tickets if not self._holdings.find(ticket.id)]
+        return m.LeaseList(tuple(sorted(leases, key=lambda info: -info.age_s)))
+
+    def _why(self, name: str, now: Instant) -> m.Message:
+        manager = self._manager
+        if holding := self._holdings.find(name):
+            text = explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
+        elif ticket := manager.tickets.get(name):
+            recalled = self._recaller.recalled_for(name)
+            text = explain.explain_waiting(ticket, manager.view, manager.line, self._holdings, recalled, now)
+        elif name in self._nodes:
+            text = explain.explain_node(self._registry.info(name, now), self._holdings.on_node(name), now)
+        else:
+            text = (
+                f"{name!r} is no node, live lease or waiting request; `leaselet nodes` and `leaselet leases` list them"
+            )
+            return m.Refused(ErrorCode.NOT_FOUND, text)
+        return m.Explanation(text)
+
+    def _unknown_node(self, name: str) -> m.Refused:
+        return m.Refused(ErrorCode.NOT_FOUND, unknown("node", name, self._nodes))
+
+
+def _queued(ticket: Ticket, now: Instant) -> LeaseInfo:
+    request = ticket.request
+    demand = request.shape.demand
+    return LeaseInfo(request.id, LeaseState.QUEUED, "", request.account, request.kind, demand, (), now - ticket.since)

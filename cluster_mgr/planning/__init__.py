@@ -1,0 +1,1 @@
+"""Sharing a full cluster."""

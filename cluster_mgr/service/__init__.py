@@ -1,0 +1,1 @@
+"""The gRPC face that agents and the head share."""

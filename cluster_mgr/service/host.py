@@ -1,0 +1,124 @@
+"""Runs a state machine on asyncio: messages and time go in, and its effects are carried out."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from typing import Protocol
+
+import grpc
+import structlog
+
+from cluster_mgr.service.outbox import Outbox
+from lease_core.effects import CloseLink, Effect, Link, Log, Send
+from lease_core.leases import Instant
+from lease_core.messages import Message
+from lease_core.rpc import codec
+from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+
+# The finest grain of deadlines, and of lazy reports.
+TICK_S = 0.05
+
+
+class Machine(Protocol):
+    def on_message(self, link: Link, message: Message, now: Instant) -> list[Effect]: ...
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]: ...
+    def advance(self, now: Instant) -> list[Effect]: ...
+
+
+class Host:
+    def __init__(self, machine: Machine) -> None:
+        self.links: dict[Link, Outbox] = {}
+        self._machine = machine
+        self._loop = asyncio.get_running_loop()
+        self._log = structlog.get_logger().bind()
+        self._link_numbers = itertools.count(1)
+        self._pass_is_due = False
+
+    def open_link(self, link: Link = "") -> tuple[Link, Outbox]:
+        link = link or f"in {next(self._link_numbers)}"
+        outbox = self.links[link] = Outbox()
+        return link, outbox
+
+    def close_link(self, link: Link, outbox: Outbox) -> None:
+        if self.links.get(link) is outbox:
+            del self.links[link]
+            outbox.close()
+            self.apply(self._machine.on_link_closed(link, time.monotonic()))
+
+    def receive(self, link: Link, message: Message) -> None:
+        self.apply(self._machine.on_message(link, message, time.monotonic()))
+
+    def apply(self, effects: Iterable[Effect]) -> None:
+        """Carries out the effects of an event. Events that come together share the pass that follows."""
+        if not self._pass_is_due:
+            # Ahead of the links' writers, so that what the pass adds goes in the same envelopes.
+            self._pass_is_due = True
+            self._loop.call_soon(self._run_pass)
+        for effect in effects:
+            self.carry_out(effect)
+
+    def carry_out(self, effect: Effect) -> None:
+        if isinstance(effect, Send):
+            if outbox := self.links.get(effect.link):
+                outbox.put(effect.message)
+        elif isinstance(effect, Log):
+            self._log.info(effect.event, **effect.fields)
+        elif isinstance(effect, CloseLink):
+            if outbox := self.links.get(effect.link):
+                # Later, as the machine is in the middle of a step.
+                self._loop.call_soon(self.close_link, effect.link, outbox)
+        else:
+            raise TypeError(f"no way to carry out {effect!r}")
+
+    async def tick(self) -> None:
+        while True:
+            self.apply(())
+            await asyncio.sleep(TICK_S)
+
+    async def exchange(self, message: Message) -> Message:
+        """One message and its reply, on a link of their own. That is all a unary RPC is."""
+        link, outbox = self.open_link()
+        try:
+            self.receive(link, message)
+            return (await outbox.take())[0]
+        finally:
+            self.close_link(link, outbox)
+
+    async def pump(
+        self,
+        link: Link,
+        outbox: Outbox,
+        incoming: AsyncIterable[Envelope],
+        write: Callable[[Envelope], Awaitable[None]],
+    ) -> None:
+        """Moves messages both ways, until either end closes the link."""
+        reader = asyncio.create_task(self._read(link, outbox, incoming))
+        try:
+            with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+                while messages := await outbox.take():
+                    for envelope in codec.envelopes(messages):
+                        await write(envelope)
+        finally:
+            reader.cancel()
+            self.close_link(link, outbox)
+
+    async def _read(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope]) -> None:
+        try:
+            async for envelope in incoming:
+                if outbox.is_closed:
+                    break
+                for message in codec.open_envelope(envelope):
+                    self.receive(link, message)
+        except (grpc.RpcError, grpc.aio.BaseError):
+            pass
+        except Exception:
+            self._log.exception("closing a link whose message could not be handled", link=link)
+        finally:
+            self.close_link(link, outbox)
+
+    def _run_pass(self) -> None:
+        self._pass_is_due = False
+        for effect in self._machine.advance(time.monotonic()):
+            self.carry_out(effect)

@@ -1,0 +1,69 @@
+"""The one port that a head or an agent listens on."""
+
+import errno
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from cluster_mgr.service.host import Host
+from cluster_mgr.service.process import StartupError
+from cluster_mgr.service.public_api import PublicApi
+from lease_core.addresses import join_address
+from lease_core.rpc.auth import TokenCheck
+from lease_core.rpc.channels import SERVER_OPTIONS
+from lease_core.rpc.gen import leaselet_internal_pb2_grpc, leaselet_v1_pb2, leaselet_v1_pb2_grpc
+from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+
+
+class _Links(leaselet_internal_pb2_grpc.LinksServicer):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def Open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:  # type: ignore[override]
+        await self._host.pump(*self._host.open_link(), request_iterator, context.write)
+
+
+class Server:
+    """Binds first and serves later, because an agent's state machine needs to know its port."""
+
+    def __init__(self, host_name: str, port: int, token: str) -> None:
+        address = join_address(host_name, port)
+        _check_free(host_name, port)
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[TokenCheck(token)])
+        try:
+            self.port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}; pick another with --listen") from None
+
+    async def start(self, host: Host) -> None:
+        leaselet_v1_pb2_grpc.add_LeaseletServicer_to_server(PublicApi(host), self._server)
+        leaselet_internal_pb2_grpc.add_LinksServicer_to_server(_Links(host), self._server)
+        public_name = leaselet_v1_pb2.DESCRIPTOR.services_by_name["Leaselet"].full_name
+        checks: Any = health.aio.HealthServicer()
+        await checks.set(public_name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        reflection.enable_server_reflection([public_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        await self._server.start()
+
+    async def stop(self, grace_s: float | None = None) -> None:
+        await self._server.stop(grace_s)
+
+
+def _check_free(host_name: str, port: int) -> None:
+    """gRPC would only say that binding failed, and would settle for one of a name's addresses."""
+    try:
+        for family, kind, _, _, target in socket.getaddrinfo(host_name, port, type=socket.SOCK_STREAM):
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(target)
+    except OSError as error:
+        if host_name == "localhost" and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            return
+        cause = "the port is in use" if error.errno == errno.EADDRINUSE else str(error.strerror).lower()
+        raise StartupError(
+            f"cannot listen on {join_address(host_name, port)}: {cause}; pick another with --listen"
+        ) from None

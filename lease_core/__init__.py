@@ -1,0 +1,1 @@
+"""What every part of Leaselet shares. Private: programs import `leaselet`."""

@@ -1,0 +1,20 @@
+"""Runs a chunk of `map`'s items as one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lease_core.calls.outcomes import pack_exception
+from lease_core.calls.pickling import main_globals
+
+
+def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> tuple[list[Any], dict[int, bytes]]:
+    """The values, and by position the packed exceptions: one item's failure does not hide the others' results."""
+    values: list[Any] = []
+    failures: dict[int, bytes] = {}
+    for args in chunk:
+        try:
+            values.append(function(*args))
+        except Exception as error:
+            failures[len(values)] = pack_exception(error, main_globals())
+            values.append(None)
+    return values, failures

@@ -1,0 +1,67 @@
+"""What a running call can learn about its lease."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lease_core.errors import LeaseletError
+
+_POLL_S = 0.01
+
+
+class PolledEvent(threading.Event):
+    """An event that another process sets. Polling spares the worker a thread, which would make forks unsafe."""
+
+    def __init__(self, is_due: Callable[[], bool]) -> None:
+        super().__init__()
+        self._is_due = is_due
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._is_due()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        until = float("inf") if timeout is None else time.monotonic() + timeout
+        while not self.is_set() and (left_s := until - time.monotonic()) > 0:
+            super().wait(min(left_s, _POLL_S))
+        return self.is_set()
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The lease that the calling code runs under."""
+
+    node: str
+    lease_id: str
+    gpu_ids: tuple[str, ...]
+    #: 1 on a call's first run, and one more each time that it is run again.
+    attempt: int
+    #: Set once the node wants the lease back.
+    revoked: threading.Event = field(repr=False)
+    _kill_at: Callable[[], float | None] = field(repr=False)
+
+    def seconds_left(self) -> float | None:
+        """Time until the call is killed, or None if there is no deadline."""
+        kill_at = self._kill_at()
+        return None if kill_at is None else max(0.0, kill_at - time.monotonic())
+
+
+@dataclass(slots=True)
+class Running:
+    """Filled in by the worker, as cheaply as can be: most calls never ask."""
+
+    make_context: Callable[[int], Context] | None = None
+    attempt: int = 1
+    # How `connect()` reaches the worker's own cluster.
+    address: str = ""
+    token: str = ""
+
+
+running = Running()
+
+
+def context() -> Context:
+    """In a worker: the running call's node, lease, GPUs, attempt and notice of revocation."""
+    if running.make_context is None:
+        raise LeaseletError("context() works only inside a call that Leaselet runs")
+    return running.make_context(running.attempt)

@@ -1,0 +1,117 @@
+"""Tells cheaply that an object would pickle as it did last time."""
+
+import enum
+import logging
+import re
+import sys
+from operator import is_
+from pathlib import PosixPath, PurePosixPath
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from lease_core.calls.pickling import CachedFunction, global_names, main_globals, main_name
+
+# The objects that a pickle is made from. While all are the very same, so is the pickle.
+Fingerprint = list[object]
+
+_UNCHANGING = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, ModuleType, re.Pattern, PosixPath, PurePosixPath}
+)
+_MISSING = object()
+
+
+class _Mutable(Exception):
+    pass
+
+
+def fingerprint(obj: object, *, defining: bool = False) -> Fingerprint | None:
+    """None if the object can change unseen, as a list can: it must then be pickled to know.
+
+    `defining` looks inside a function or class of `__main__`, where otherwise its name would do.
+    """
+    parts: Fingerprint = []
+    try:
+        if defining or (type(obj) is FunctionType and not _goes_by_name(obj)):
+            _add_contents(obj, parts, {id(obj)})
+        elif not isinstance(obj, FunctionType):
+            _add(obj, parts, set())
+    except (_Mutable, RecursionError):
+        return None
+    return parts
+
+
+def is_same(old: Fingerprint | None, new: Fingerprint | None) -> bool:
+    return old is not None and new is not None and len(old) == len(new) and all(map(is_, old, new))
+
+
+def is_importable(obj: Any) -> bool:
+    module_name = getattr(obj, "__module__", None) or "builtins"
+    found: object = sys.modules.get(module_name) if module_name != "__main__" else None
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    if found is not obj:
+        return False
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    return not by_value or not any(f"{module_name}.".startswith(f"{package}.") for package in by_value)
+
+
+def _goes_by_name(obj: object) -> bool:
+    return bool(main_name(obj)) or is_importable(obj)
+
+
+def _add(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
+    kind = type(obj)
+    if kind in _UNCHANGING or obj is _MISSING:
+        parts.append(obj)
+    elif kind is tuple or kind is frozenset:
+        parts.append(obj)
+        for item in obj:
+            if type(item) not in _UNCHANGING:
+                _add(item, parts, seen)
+    elif isinstance(obj, (FunctionType, type, CachedFunction)):
+        if id(obj) not in seen:
+            seen.add(id(obj))
+            parts.append(obj)
+            if not _goes_by_name(obj):
+                _add_contents(obj, parts, seen)
+    elif isinstance(obj, (enum.Enum, logging.Logger)) or (kind is BuiltinFunctionType and is_importable(obj)):
+        parts.append(obj)
+    elif kind is staticmethod or kind is classmethod:
+        _add(obj.__func__, parts, seen)
+    elif kind is property:
+        for function in (obj.fget, obj.fset, obj.fdel):
+            _add(function, parts, seen)
+    else:
+        raise _Mutable
+
+
+def _add_contents(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
+    if isinstance(obj, type):
+        _add(obj.__bases__, parts, seen)
+        for name, value in vars(obj).items():
+            # What dataclasses, enums, ABCs and slots keep here is set once, when the class is made.
+            is_machinery = (name[0] == name[-1] == "_") or name in ("_abc_impl", "_field_defaults")
+            if (is_machinery and type(value) is not FunctionType) or hasattr(type(value), "__objclass__"):
+                parts.append(name)
+            else:
+                _add(value, parts, seen)
+    elif isinstance(obj, CachedFunction):
+        _add(obj.__wrapped__, parts, seen)
+    else:
+        _add_function_contents(obj, parts, seen)
+
+
+def _add_function_contents(function: FunctionType, parts: Fingerprint, seen: set[int]) -> None:
+    parts.append(function.__code__)
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]
+    for cell in function.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:
+            values.append(_MISSING)
+    if function.__globals__ is not main_globals():
+        values += [function.__globals__.get(name, _MISSING) for name in global_names(function.__code__)]
+    for value in values:
+        _add(value, parts, seen)

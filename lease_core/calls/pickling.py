@@ -1,0 +1,182 @@
+"""Pickles values so that `__main__` means the same in a client and in its workers.
+
+Left to itself, cloudpickle gives each pickle of a function a private copy of its globals, so a global
+that an initializer sets is not seen by the next call. Here the functions and classes of `__main__`
+are pickled by name, as in a forked process, and their definitions and globals travel separately.
+"""
+
+import builtins
+import dis
+import functools
+import pickle
+import sys
+from collections.abc import Callable, Container
+from types import CodeType, FunctionType, TracebackType
+from typing import Any
+
+import cloudpickle
+from tblib.pickling_support import pickle_traceback
+
+from lease_core import limits
+from lease_core.errors import LimitExceeded
+from lease_core.quantities import format_size
+
+PROTOCOL = 5
+CachedFunction: Any = type(functools.cache(len))
+_NAMED = (FunctionType, type, CachedFunction)
+_SCALARS = frozenset({type(None), bool, int, float})
+_SHORT = 64 * limits.KIB
+
+
+def main_globals() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def main_name(obj: object) -> str:
+    """The name under which `__main__` defines a function or class; empty if it does not."""
+    if isinstance(obj, _NAMED) and getattr(obj, "__module__", None) == "__main__":
+        name: str = getattr(obj, "__qualname__", "")
+        if main_globals().get(name) is obj:
+            return name
+    return ""
+
+
+def is_plain(value: object) -> bool:
+    """Whether the standard pickler will do, which is several times faster to set up."""
+    kind = type(value)
+    return kind in _SCALARS or ((kind is str or kind is bytes) and len(value) < _SHORT)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname.endswith(("_GLOBAL", "LOAD_NAME"))]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += global_names(constant)
+    return tuple(dict.fromkeys(names))
+
+
+class _Sink:
+    """Stops at the limit, before anything too large has been copied."""
+
+    def __init__(self, what: str) -> None:
+        self.pieces: list[Any] = []
+        self._what = what
+        self._size_bytes = 0
+
+    def write(self, piece: Any) -> None:
+        self._size_bytes += memoryview(piece).nbytes
+        if self._size_bytes > limits.MAX_PAYLOAD_BYTES:
+            limit = format_size(limits.MAX_PAYLOAD_BYTES)
+            raise LimitExceeded(f"pickled, {self._what} would be over the limit of {limit}; pass a file's path instead")
+        self.pieces.append(piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles exceptions whole, and by name what `_is_named` accepts of `__main__`."""
+
+    def __init__(self, what: str) -> None:
+        self._sink = _Sink(what)
+        super().__init__(self._sink, PROTOCOL)
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return b"".join(self._sink.pieces)
+
+    def _is_named(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def reducer_override(self, obj: Any) -> Any:
+        if (name := main_name(obj)) and self._is_named(name):
+            return name
+        if isinstance(obj, BaseException):
+            return _reduce_exception(obj)
+        if isinstance(obj, TracebackType):
+            return pickle_traceback(obj)
+        if isinstance(obj, CachedFunction) and obj.__module__ == "__main__":
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+class ResultPickler(_Pickler):
+    def __init__(self, what: str, known_to_client: Container[str]) -> None:
+        super().__init__(what)
+        self._known_to_client = known_to_client
+
+    def _is_named(self, name: str) -> bool:
+        return name in self._known_to_client
+
+
+class CallPickler(_Pickler):
+    """Notes which globals of `__main__` the pickle depends on, for them to be sent too."""
+
+    def __init__(self, what: str, by_value: Container[str] = ()) -> None:
+        super().__init__(what)
+        self._by_value = by_value
+        # Those that must exist to unpickle it, and those that its code uses when it runs.
+        self.needs: dict[str, None] = {}
+        self.reads: dict[str, None] = {}
+
+    def _is_named(self, name: str) -> bool:
+        if name in self._by_value:
+            return False
+        self.needs[name] = None
+        return True
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is sys.modules["__main__"]:
+            return _main_module, ()
+        reduced = super().reducer_override(obj)
+        if type(obj) is FunctionType and isinstance(reduced, tuple) and obj.__globals__ is main_globals():
+            make, (code, _, *rest), (attributes, slots), *tail = reduced
+            self.reads.update(dict.fromkeys(global_names(code)))
+            return make, (code, _SharedGlobals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+        return reduced
+
+
+class _SharedGlobals:
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        return main_globals, ()
+
+
+def _main_module() -> object:
+    return sys.modules["__main__"]
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Keeps the traceback and the chain, and does not trust a custom `__init__` to take its own `args`."""
+    kind = type(error)
+    reduced = error.__reduce_ex__(PROTOCOL)
+    if isinstance(reduced, str):
+        return reduced
+    make, args, *rest = reduced
+    if isinstance(kind.__init__, FunctionType) and not isinstance(kind.__reduce__, FunctionType):
+        make, args = new_exception, (kind, args)
+    state = rest[0] if rest else None
+    chain = error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__
+    return make, args, (state, chain), None, None, _restore_exception
+
+
+def new_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    """An instance that only the built-in base class has initialised."""
+    base: Any = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
+    error: BaseException = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _restore_exception(error: BaseException, saved: tuple[Any, tuple[Any, ...]]) -> None:
+    state, chain = saved
+    if state is not None:
+        if isinstance(type(error).__setstate__, FunctionType):
+            error.__setstate__(state)
+        else:
+            for name, value in state.items():
+                object.__setattr__(error, name, value)
+    # Through the base class, since a frozen dataclass refuses assignment.
+    for name, value in zip(("__traceback__", "__cause__", "__context__", "__suppress_context__"), chain, strict=True):
+        object.__setattr__(error, name, value)

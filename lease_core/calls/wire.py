@@ -1,0 +1,58 @@
+"""What is inside a batch of calls, and inside its results. Agents relay both without opening them."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Definition(NamedTuple):
+    """A pickled function, or one value of a global of `__main__`. A new value gets a new id."""
+
+    id: int
+    name: str
+    blob: bytes
+
+
+# Stands for a global that code names but the client has not defined.
+ABSENT = 0
+
+
+class Bundle(NamedTuple):
+    """All that a call needs but its arguments."""
+
+    id: int
+    function: Definition
+    # In an order that they can be unpickled in.
+    globals: tuple[Definition, ...]
+    # Whether each call gets a copy of its own, as an object with state does in a process pool.
+    copied: bool
+
+
+class Setup(NamedTuple):
+    """What a worker does once, before its first call."""
+
+    sys_path: tuple[str, ...]
+    cwd: str
+    # A directory that was asked for must exist; the client's own need not.
+    needs_cwd: bool
+    # The bundle's id and the arguments.
+    initializer: tuple[int, bytes] | None
+
+
+# A batch is the pickle of (news, calls). A call is (bundle id, pickled arguments, attempt). News is
+# None, or (forget, blobs by definition id, bundles by id, setup): what this worker has not been sent.
+WireBundle = tuple[int, tuple[tuple[int, str], ...], bool]
+News = tuple[bool, dict[int, bytes], dict[int, WireBundle], Setup | None]
+WireCall = tuple[int, bytes, int]
+
+# Results are records, end to end: call number, kind, seconds that it ran, length, then a pickle.
+RECORD = struct.Struct("<QBfI")
+VALUE, RAISED, SETUP_FAILED = range(3)
+
+
+def read_records(payload: bytes) -> Iterator[tuple[int, int, float, memoryview]]:
+    view, at, unpack = memoryview(payload), 0, RECORD.unpack_from
+    while at < len(payload):
+        number, kind, seconds, size = unpack(payload, at)
+        at += RECORD.size + size
+        yield number, kind, seconds, view[at - size : at]

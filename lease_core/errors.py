@@ -1,0 +1,78 @@
+"""The errors that users see, and the codes that carry them between processes."""
+
+from concurrent.futures.process import BrokenProcessPool
+from enum import StrEnum
+
+
+class LeaseletError(Exception):
+    """The base of Leaselet's own errors."""
+
+
+class Infeasible(LeaseletError):
+    """No node that the cluster has known could fit the request."""
+
+
+class Unschedulable(LeaseletError):
+    """The request is pinned to a node that was drained."""
+
+
+class WorkerLost(LeaseletError, BrokenProcessPool):
+    """The call's worker or node died, and the call may not run again; or an initializer failed."""
+
+
+class LeaseRevoked(LeaseletError):
+    """The lease ended under a call that cannot move to another."""
+
+
+class DrainRefused(LeaseletError):
+    """An idle drain found leases on the node."""
+
+
+class ClusterUnavailable(LeaseletError):
+    """The cluster cannot be reached or started, or the connection to it was closed."""
+
+
+class AuthError(LeaseletError):
+    """The token is missing or wrong."""
+
+
+class LimitExceeded(LeaseletError):
+    """Something is larger than Leaselet takes."""
+
+
+class NotFound(LeaseletError, ValueError):
+    """No node or lease has that name."""
+
+
+class RemoteError(LeaseletError):
+    """Stands in for a call's exception whose class cannot be rebuilt in this process."""
+
+
+class ErrorCode(StrEnum):
+    INFEASIBLE = "infeasible"
+    UNSCHEDULABLE = "unschedulable"
+    CANCELLED = "cancelled"
+    WORKER_LOST = "worker_lost"
+    DRAIN_REFUSED = "drain_refused"
+    UNAVAILABLE = "unavailable"
+    UNAUTHENTICATED = "unauthenticated"
+    LIMIT_EXCEEDED = "limit_exceeded"
+    NOT_FOUND = "not_found"
+    INVALID = "invalid"
+
+    def error(self, message: str) -> Exception:
+        return _ERRORS[self](message)
+
+
+_ERRORS: dict[ErrorCode, type[Exception]] = {
+    ErrorCode.INFEASIBLE: Infeasible,
+    ErrorCode.UNSCHEDULABLE: Unschedulable,
+    ErrorCode.CANCELLED: LeaseRevoked,
+    ErrorCode.WORKER_LOST: WorkerLost,
+    ErrorCode.DRAIN_REFUSED: DrainRefused,
+    ErrorCode.UNAVAILABLE: ClusterUnavailable,
+    ErrorCode.UNAUTHENTICATED: AuthError,
+    ErrorCode.LIMIT_EXCEEDED: LimitExceeded,
+    ErrorCode.NOT_FOUND: NotFound,
+    ErrorCode.INVALID: ValueError,
+}

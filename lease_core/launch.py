@@ -1,0 +1,59 @@
+"""How the head and agents are told what to be. Settings travel in the environment, as they hold the token."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from lease_core import limits
+
+_VARIABLE = "_LEASELET_LAUNCH"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    token: str = field(repr=False)
+    # Gets one line of JSON once the process serves, or has failed to: {"address": …} or {"error": …}.
+    ready_fd: int | None = None
+    # The process exits when this one, its parent, does.
+    parent_pid: int | None = None
+    # Logs only warnings and errors.
+    quiet: bool = False
+
+    def environment(self) -> dict[str, str]:
+        return {**os.environ, _VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def take(cls) -> Self:
+        """Removes the settings from the environment, so that workers do not inherit them."""
+        if _VARIABLE not in os.environ:
+            raise SystemExit("start this with `leaselet head` or `leaselet agent`")
+        settings: dict[str, Any] = json.loads(os.environ.pop(_VARIABLE))
+        return cls(**settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadLaunch(Launch):
+    listen: str
+    # Printed once the head serves, with {address} filled in.
+    banner: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentLaunch(Launch):
+    """What is None is detected. CPUs and custom resources are in 10,000ths."""
+
+    head: str
+    name: str | None = None
+    listen: str | None = None
+    advertise: str | None = None
+    cpus: int | None = None
+    gpus: int | None = None
+    memory: int | None = None
+    slots: int | None = None
+    resources: dict[str, int] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    term_deadline_s: float = limits.SIGTERM_DEADLINE_S
+    join_timeout_s: float = limits.JOIN_TIMEOUT_S
+    # For one script's own executor: workers keep its GPUs, thread settings and LEASELET_* variables.
+    private: bool = False

@@ -1,0 +1,119 @@
+"""Lease requests, and the states that a lease goes through."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from lease_core import limits
+from lease_core.labels import Pairs
+from lease_core.resources import Demand
+
+# Seconds on one process's monotonic clock. Only durations cross to another machine.
+Instant = float
+
+
+class LeaseState(StrEnum):
+    QUEUED = "queued"
+    FETCHING = "fetching"
+    STARTING = "starting"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    REVOKING = "revoking"
+    RELEASED = "released"
+
+
+_S = LeaseState
+TRANSITIONS: dict[LeaseState, frozenset[LeaseState]] = {
+    _S.QUEUED: frozenset({_S.FETCHING, _S.STARTING, _S.RELEASED}),
+    _S.FETCHING: frozenset({_S.STARTING, _S.QUEUED, _S.RELEASED}),
+    _S.STARTING: frozenset({_S.RUNNING, _S.QUEUED, _S.RELEASED}),
+    _S.RUNNING: frozenset({_S.SUSPENDED, _S.REVOKING}),
+    _S.SUSPENDED: frozenset({_S.RUNNING, _S.REVOKING}),
+    _S.REVOKING: frozenset({_S.RELEASED}),
+    _S.RELEASED: frozenset(),
+}
+UNGRANTED = frozenset({_S.FETCHING, _S.STARTING})
+GRANTED = frozenset({_S.RUNNING, _S.SUSPENDED, _S.REVOKING})
+OCCUPYING = GRANTED | {_S.STARTING}
+
+
+class Strategy(StrEnum):
+    HYBRID = "hybrid"
+    SPREAD = "spread"
+    PACK = "pack"
+
+
+class LeaseKind(StrEnum):
+    # Its calls can run anywhere, so it goes back as soon as the running one ends.
+    EXECUTOR = "executor"
+    # Only its owner knows when it is done with it.
+    RAW = "raw"
+
+
+class RevokeCause(StrEnum):
+    MAINTENANCE = "maintenance"
+    PREEMPTION = "preemption"
+    RECALL = "recall"
+
+
+class EndCause(StrEnum):
+    RETURNED = "returned"
+    # Nobody waits for the grant any more, but the id may be asked for again.
+    WITHDRAWN = "withdrawn"
+    EXPIRED = "expired"
+    # Revoked, and left in time.
+    REVOKED = "revoked"
+    # Revoked, and still there at the deadline.
+    KILLED = "killed"
+    CRASHED = "crashed"
+    # What a client concludes when its link to the node breaks.
+    NODE_LOST = "node_lost"
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """All that decides where a request can go, so that like requests are decided once."""
+
+    demand: Demand
+    selectors: Pairs = ()
+    strategy: Strategy = Strategy.HYBRID
+    node: str = ""
+    # major.minor, where the lease runs pickled functions: bytecode differs between them.
+    python: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """Who a lease counts against: a user, one of their clients, and an executor of that client."""
+
+    user: str
+    owner: str
+    holder: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseRequest:
+    id: str
+    shape: Shape
+    account: Account
+    kind: LeaseKind = LeaseKind.RAW
+    prefer_node: str = ""
+    # The node that the request was first sent to, which wins ties.
+    home: str = ""
+    # Whether its worker may go on to the same holder's next lease.
+    reuse_worker: bool = False
+    ttl_s: float = limits.LEASE_TTL_S
+    infeasible_after_s: float | None = limits.INFEASIBLE_AFTER_S
+    inputs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseInfo:
+    id: str
+    state: LeaseState
+    node: str
+    account: Account
+    kind: LeaseKind
+    demand: Demand
+    gpu_ids: tuple[str, ...]
+    # Since the grant, or since the request if there is no grant yet.
+    age_s: float

@@ -1,0 +1,40 @@
+"""Every bound and default duration that a user can run into."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+# One call's pickled arguments or result, or one pickled function or global.
+MAX_PAYLOAD_BYTES = GIB
+# Payloads travel in pieces, so that no copy stalls an agent's loop.
+CHUNK_BYTES = MIB
+# One gRPC message. Only a listing comes near it.
+MAX_MESSAGE_BYTES = 256 * MIB
+# Unsent results and output for one client, past which its workers wait.
+MAX_UNSENT_BYTES = 16 * MIB
+
+MAX_NAME_CHARS = 128
+MAX_TEXT_CHARS = 1024
+# Labels, selectors or custom resources, on one node or request.
+MAX_PAIRS = 256
+MAX_AMOUNT = 10**12
+MAX_MEMORY_BYTES = 1 << 60
+MAX_NODE_GPUS = 4096
+
+MAX_PEERS = 64
+MAX_TOMBSTONES = 50_000
+# Nodes that have left or are lost, but still count as known.
+MAX_GONE_NODES = 10_000
+# An executor asks for as many more leases as it holds, within these bounds.
+MIN_OPEN_REQUESTS = 16
+MAX_OPEN_REQUESTS = 1024
+
+LEASE_TTL_S = 10.0
+INFEASIBLE_AFTER_S = 10.0
+HEARTBEAT_S = 1.0
+NODE_SILENCE_S = 10.0
+SIGTERM_DEADLINE_S = 25.0
+CONNECT_TIMEOUT_S = 5.0
+JOIN_TIMEOUT_S = 3.0
+# How long a worker with no lease stays warm.
+WORKER_IDLE_S = 60.0

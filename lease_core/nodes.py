@@ -1,0 +1,78 @@
+"""What a node is, and what it reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from lease_core.labels import Pairs
+from lease_core.resources import Room
+
+
+class NodeState(StrEnum):
+    ALIVE = "alive"
+    CORDONED = "cordoned"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    LEFT = "left"
+    LOST = "lost"
+
+
+GONE = frozenset({NodeState.LEFT, NodeState.LOST})
+
+
+class DrainReason(StrEnum):
+    MAINTENANCE = "maintenance"
+    PREEMPTION = "preemption"
+    IDLE = "idle"
+
+
+class Mark(StrEnum):
+    """What an operator has said of a node's name. It outlives the agent."""
+
+    NONE = "none"
+    CORDON = "cordon"
+    MAINTENANCE = "maintenance"
+
+    def cordoned(self) -> "Mark":
+        return Mark.CORDON if self is Mark.NONE else self
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSpec:
+    """What stays the same while an agent lives."""
+
+    name: str
+    # Tells this agent from an earlier one of the same name.
+    incarnation: str
+    address: str
+    total: Room
+    gpu_ids: tuple[str, ...] = ()
+    labels: Pairs = ()
+    python: str = ""
+    # Lets a client find the agent on its own machine.
+    machine: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLoad:
+    # Rises with each change: a load can come both straight from its node and, later, by the head.
+    version: int
+    state: NodeState
+    free: Room
+    contended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DrainProgress:
+    reason: DrainReason
+    message: str = ""
+    deadline_s: float | None = None
+    requeued: int = 0
+    revoked: int = 0
+    killed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    spec: NodeSpec
+    load: NodeLoad
+    drain: DrainProgress | None = None

@@ -1,0 +1,131 @@
+"""Converts between the public protocol and lease_core's vocabulary. Bad input raises, and names the field."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.errors import ErrorCode
+from lease_core.labels import check_selectors
+from lease_core.leases import Account, LeaseInfo, LeaseRequest, Shape, Strategy
+from lease_core.names import check_name, check_text
+from lease_core.nodes import DrainReason, NodeInfo
+from lease_core.quantities import check_number
+from lease_core.resources import BUILT_IN, UNIT, Demand
+from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+
+_T = TypeVar("_T")
+
+_STRATEGIES = {0: Strategy.HYBRID} | {pb.Strategy.Value(f"STRATEGY_{s.name}"): s for s in Strategy}
+_REASONS = {0: DrainReason.MAINTENANCE} | {pb.DrainReason.Value(f"DRAIN_REASON_{r.name}"): r for r in DrainReason}
+_FAILURES = {
+    ErrorCode.INFEASIBLE: pb.Failure.TYPE_INFEASIBLE,
+    ErrorCode.UNSCHEDULABLE: pb.Failure.TYPE_UNSCHEDULABLE,
+    ErrorCode.CANCELLED: pb.Failure.TYPE_CANCELLED,
+    ErrorCode.WORKER_LOST: pb.Failure.TYPE_WORKER_LOST,
+}
+
+
+def read_request(wire: pb.RequestLeaseRequest) -> LeaseRequest:
+    asked = wire.resources
+    if asked.slots:
+        raise ValueError("resources.slots must be left out: every lease takes one")
+    demand = Demand.of(asked.cpus, asked.gpus, asked.memory_bytes, dict(asked.custom))
+    strategy = _choice("strategy", wire.strategy, _STRATEGIES)
+    shape = Shape(demand, check_selectors(dict(wire.labels)), strategy, optional_name("node", wire.node))
+    ttl_s = check_number("ttl_s", wire.ttl_s) if wire.HasField("ttl_s") else limits.LEASE_TTL_S
+    if not ttl_s:
+        raise ValueError("ttl_s must be above 0")
+    patience_s: float | None = limits.INFEASIBLE_AFTER_S
+    if wire.HasField("infeasible_after_s"):
+        given_s = wire.infeasible_after_s
+        patience_s = None if given_s == math.inf else check_number("infeasible_after_s", given_s)
+    user = check_text("user", wire.user, limits.MAX_NAME_CHARS) or "anonymous"
+    owner = check_text("owner", wire.owner, limits.MAX_NAME_CHARS) or "anonymous"
+    return LeaseRequest(
+        id=check_name("lease_id", wire.lease_id),
+        shape=shape,
+        account=Account(user, owner),
+        prefer_node=optional_name("prefer_node", wire.prefer_node),
+        ttl_s=ttl_s,
+        infeasible_after_s=patience_s,
+    )
+
+
+def read_drain(wire: pb.DrainNodeRequest) -> m.Drain:
+    deadline_s = check_number("deadline_s", wire.deadline_s) if wire.HasField("deadline_s") else None
+    reason = _choice("reason", wire.reason, _REASONS)
+    return m.Drain(optional_name("node", wire.node), reason, deadline_s, check_text("message", wire.message))
+
+
+def optional_name(what: str, value: str) -> str:
+    return value and check_name(what, value)
+
+
+def write_outcome(reply: m.Granted | m.Failed) -> pb.RequestLeaseReply:
+    if isinstance(reply, m.Failed):
+        return pb.RequestLeaseReply(failure=pb.Failure(type=_FAILURES[reply.code], message=reply.message))
+    grant = pb.Grant(
+        lease_id=reply.lease_id, node=reply.node, address=reply.address, gpu_ids=reply.gpu_ids, ttl_s=reply.ttl_s
+    )
+    return pb.RequestLeaseReply(grant=grant)
+
+
+def write_renewal(renewed: m.Renewed) -> pb.RenewLeaseReply:
+    notice = renewed.revoked
+    revocation = pb.Revocation(cause=notice.cause.value, deadline_s=notice.deadline_s) if notice else None
+    return pb.RenewLeaseReply(ttl_s=renewed.ttl_s, revocation=revocation)
+
+
+def write_node(info: NodeInfo) -> pb.Node:
+    spec, drain = info.spec, None
+    if progress := info.drain:
+        drain = pb.Drain(
+            reason=pb.DrainReason.Value(f"DRAIN_REASON_{progress.reason.name}"),
+            message=progress.message,
+            deadline_s=progress.deadline_s,
+            requeued=progress.requeued,
+            revoked=progress.revoked,
+            killed=progress.killed,
+        )
+    return pb.Node(
+        name=spec.name,
+        state=pb.NodeState.Value(f"NODE_STATE_{info.load.state.name}"),
+        address=spec.address,
+        total=_write_resources(spec.total.amounts()),
+        free=_write_resources(info.load.free.amounts()),
+        labels=dict(spec.labels),
+        python=spec.python,
+        drain=drain,
+    )
+
+
+def write_lease(info: LeaseInfo) -> pb.Lease:
+    return pb.Lease(
+        id=info.id,
+        state=pb.LeaseState.Value(f"LEASE_STATE_{info.state.name}"),
+        node=info.node,
+        queue="default",
+        user=info.account.user,
+        owner=info.account.owner,
+        resources=_write_resources(dict(info.demand.amounts())),
+        gpu_ids=info.gpu_ids,
+        age_s=info.age_s,
+    )
+
+
+def _write_resources(amounts: Mapping[str, int]) -> pb.Resources:
+    return pb.Resources(
+        cpus=amounts.get("cpus", 0) / UNIT,
+        gpus=amounts.get("gpus", 0) / UNIT,
+        memory_bytes=max(0, amounts.get("memory", 0)),
+        slots=amounts.get("slots", 0) // UNIT,
+        custom={name: amount / UNIT for name, amount in amounts.items() if name not in BUILT_IN},
+    )
+
+
+def _choice(what: str, number: int, choices: Mapping[int, _T]) -> _T:
+    if number not in choices:
+        raise ValueError(f"{what} has the unknown value {number}")
+    return choices[number]

@@ -1,0 +1,83 @@
+"""Runs Python work on machines that can leave at any moment, and loses none of it.
+
+The names in `__all__`, and `leaselet.aio`, are the public interface. All else is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from lease_core.calls.context import Context, context
+from lease_core.errors import (
+    AuthError,
+    ClusterUnavailable,
+    DrainRefused,
+    Infeasible,
+    LeaseletError,
+    LeaseRevoked,
+    LimitExceeded,
+    NotFound,
+    RemoteError,
+    Unschedulable,
+    WorkerLost,
+)
+
+if TYPE_CHECKING:
+    from leaselet import aio as aio
+    from leaselet._client import Client, connect
+    from leaselet._executor import Executor
+    from leaselet._lease import Lease
+    from leaselet._local_cluster import LocalCluster, LocalHead, LocalNode
+    from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuthError",
+    "Client",
+    "ClusterUnavailable",
+    "Context",
+    "DrainRecord",
+    "DrainRefused",
+    "Executor",
+    "Infeasible",
+    "Lease",
+    "LeaseRecord",
+    "LeaseRevoked",
+    "LeaseletError",
+    "LimitExceeded",
+    "LocalCluster",
+    "LocalHead",
+    "LocalNode",
+    "NodeRecord",
+    "NotFound",
+    "RemoteError",
+    "Unschedulable",
+    "WorkerLost",
+    "connect",
+    "context",
+]
+
+# Loaded on first use: a worker that only calls context() must stay free of gRPC, so that it can fork.
+_LAZY = {
+    "Client": "_client",
+    "connect": "_client",
+    "Executor": "_executor",
+    "Lease": "_lease",
+    "LocalCluster": "_local_cluster",
+    "LocalHead": "_local_cluster",
+    "LocalNode": "_local_cluster",
+    "DrainRecord": "_records",
+    "LeaseRecord": "_records",
+    "NodeRecord": "_records",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "aio":
+            return importlib.import_module("leaselet.aio")
+        if name not in _LAZY:
+            raise AttributeError(f"module 'leaselet' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module(f"leaselet.{_LAZY[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return [*__all__, "aio"]

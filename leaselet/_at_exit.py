@@ -1,0 +1,41 @@
+"""Winds up, in order, what is still open when the interpreter exits."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+
+
+class Stage(IntEnum):
+    FINISH_WORK = 0
+    CLOSE_CLIENTS = 1
+    STOP_CLUSTERS = 2
+
+
+_actions: dict[Callable[[], object], Stage] = {}
+
+
+def register(stage: Stage, action: Callable[[], object]) -> None:
+    _actions[action] = stage
+
+
+def unregister(action: Callable[[], object]) -> None:
+    _actions.pop(action, None)
+
+
+@atexit.register
+def _wind_up() -> None:
+    # An interpreter waits for a process pool's futures. After Ctrl-C, nobody wants it to.
+    is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for action, stage in sorted(_actions.copy().items(), key=lambda pair: pair[1]):
+        if stage is Stage.FINISH_WORK and is_interrupted:
+            continue
+        try:
+            action()
+        except KeyboardInterrupt:
+            is_interrupted = True
+
+
+# What is open belongs to the parent.
+os.register_at_fork(after_in_child=_actions.clear)

@@ -1,0 +1,106 @@
+"""Questions and orders, through the public unary RPCs."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import grpc
+
+from lease_core.errors import ClusterUnavailable
+from lease_core.names import check_choice, check_name, check_text
+from lease_core.nodes import DrainReason
+from lease_core.quantities import parse_duration
+from lease_core.rpc.auth import credentials
+from lease_core.rpc.channels import CLIENT_OPTIONS, interpret
+from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from leaselet._records import DrainRecord, LeaseRecord, NodeRecord, read_lease, read_node
+
+_Reply = TypeVar("_Reply")
+
+# Longer than it takes the head to find that a silent node is lost, and to answer for it.
+_TIMEOUT_S = 30.0
+_RETRY_S = 0.05
+_FIRST_POLL_S, _LAST_POLL_S = 0.005, 0.25
+
+
+class Control:
+    def __init__(self, addresses: Iterable[str], token: str, patience_s: float = 0.0) -> None:
+        """Each RPC tries the addresses in order, and goes on trying for `patience_s`."""
+        self._channels = {
+            address: grpc.insecure_channel(address, options=CLIENT_OPTIONS) for address in dict.fromkeys(addresses)
+        }
+        self._stubs = {address: LeaseletStub(channel) for address, channel in self._channels.items()}
+        self.address = next(iter(self._stubs))
+        self._metadata = credentials(token)
+        self._patience_s = patience_s
+        self._is_closed = False
+
+    def close(self) -> None:
+        self._is_closed = True
+        for channel in self._channels.values():
+            channel.close()
+
+    def nodes(self, names: Iterable[str] = ()) -> list[NodeRecord]:
+        request = pb.ListNodesRequest(names=[check_name("node", name) for name in names])
+        return [read_node(node) for node in self._call(lambda stub: stub.ListNodes, request).nodes]
+
+    def leases(self, node: str = "") -> list[LeaseRecord]:
+        request = pb.ListLeasesRequest(node=node and check_name("node", node))
+        return [read_lease(lease) for lease in self._call(lambda stub: stub.ListLeases, request).leases]
+
+    def why(self, name: str) -> str:
+        return self._call(lambda stub: stub.Why, pb.WhyRequest(id=check_name("id", name))).explanation
+
+    def cordon(self, node: str, until_exit: bool = False) -> NodeRecord:
+        request = pb.CordonNodeRequest(node=check_name("node", node), until_exit=until_exit)
+        return read_node(self._call(lambda stub: stub.CordonNode, request).node)
+
+    def uncordon(self, node: str) -> NodeRecord:
+        request = pb.UncordonNodeRequest(node=check_name("node", node))
+        return read_node(self._call(lambda stub: stub.UncordonNode, request).node)
+
+    def drain(self, node: str, deadline: float | str | None, reason: str, message: str) -> DrainRecord:
+        request = pb.DrainNodeRequest(
+            node=check_name("node", node),
+            reason=pb.DrainReason.Value(f"DRAIN_REASON_{check_choice('reason', reason, DrainReason).name}"),
+            deadline_s=None if deadline is None else parse_duration("deadline", deadline),
+            message=check_text("message", message),
+        )
+        record = read_node(self._call(lambda stub: stub.DrainNode, request).node)
+        # A node that is gone has nothing to drain.
+        return record.drain or DrainRecord(node=node, state=record.state, reason=reason, message=message)
+
+    def follow(self, drains: list[DrainRecord]) -> Iterator[list[DrainRecord]]:
+        """Yields how the drains stand, until no node is still draining."""
+        pause_s = _FIRST_POLL_S
+        yield drains
+        while draining := [drain.node for drain in drains if drain.state == "draining"]:
+            time.sleep(pause_s)
+            pause_s = min(1.5 * pause_s, _LAST_POLL_S)
+            nodes = {node.name: node for node in self.nodes(draining)}
+            # An uncordon, or the agent's restart, takes the drain off the node's record.
+            drains = [
+                (node.drain or replace(drain, state=node.state)) if (node := nodes.get(drain.node)) else drain
+                for drain in drains
+            ]
+            yield drains
+
+    def _call(self, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
+        give_up_at = time.monotonic() + self._patience_s
+        while not self._is_closed:
+            unavailable: Exception | None = None
+            for address, stub in self._stubs.items():
+                try:
+                    return method(stub)(request, metadata=self._metadata, timeout=_TIMEOUT_S)
+                except grpc.RpcError as failure:
+                    code, text = interpret(failure.code(), failure.details(), address)
+                error = code.error(text)
+                if not isinstance(error, ClusterUnavailable):
+                    raise error
+                unavailable = unavailable or error
+            if unavailable and time.monotonic() >= give_up_at:
+                raise unavailable
+            time.sleep(_RETRY_S)
+        raise ClusterUnavailable("the client was closed")

@@ -1,0 +1,242 @@
+"""A `concurrent.futures.Executor` whose workers are leases."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import itertools
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar, Unpack
+
+from lease_core.errors import LeaseRevoked
+from lease_core.leases import LeaseKind
+from lease_core.quantities import check_count
+from leaselet import _at_exit, _home, _mapping
+from leaselet._options import ExecutorOptions, Options, check_options
+from leaselet._processes import private_cluster
+from leaselet._session import Session
+from leaselet._submitter import Initializer, Submitter, failed, setup_error
+from leaselet.dispatch.calls import Call
+from leaselet.dispatch.pool import Pool, PoolSettings
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_IDLE_TIMEOUT_S = 0.1
+# For workers that are dear to set up again, such as with a model loaded.
+_LONG_IDLE_TIMEOUT_S = 60.0
+_numbers = itertools.count(1)
+
+
+class _Core:
+    """All of an executor but its handle, so that work goes on after the handle is dropped."""
+
+    def __init__(self, session: Session, settings: PoolSettings, owned: ExitStack) -> None:
+        self.session = session
+        self.pool = Pool(session.router, settings, setup_error, self._on_closed)
+        # Keeps a call from slipping in behind the shutdown. Reentrant, for finalisers.
+        self.lock = threading.RLock()
+        self.is_shut_down = False
+        self._owned = owned
+        self._pid = os.getpid()
+        self._closed = threading.Event()
+        session.post(partial(session.router.adopt, self.pool))
+        _at_exit.register(_at_exit.Stage.FINISH_WORK, self.shut_down)
+
+    def shut_down(self, wait: bool = True, cancel_futures: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self.lock:
+            self.is_shut_down = True
+        if cancel_futures:
+            for call in self.pool.feeder.pending.copy():
+                call.future.cancel()
+        self._post(lambda: self.pool.shut_down(cancel_futures, time.monotonic()))
+        if wait and not self.session.settler.is_current_thread:
+            self._closed.wait()
+
+    def interrupt(self) -> None:
+        self._post(partial(self.pool.abort, partial(LeaseRevoked, "the executor was interrupted"), cancels=True))
+        self.shut_down()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        def run() -> None:
+            command()
+            self.session.router.wake(self.pool)
+
+        self.session.post(run)
+
+    def _on_closed(self) -> None:
+        try:
+            self._owned.close()
+        finally:
+            _at_exit.unregister(self.shut_down)
+            self._closed.set()
+
+
+class Executor(concurrent.futures.Executor):
+    """Stands in for `ProcessPoolExecutor`.
+
+    It uses the cluster in LEASELET_ADDRESS. Without one, or with `local=True`, it starts a private
+    one that keeps this script's environment, GPUs and directory. `mp_context` is ignored. The options
+    say what each worker's lease holds and where it may go.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        local: bool = False,
+        **options: Unpack[ExecutorOptions],
+    ) -> None:
+        checked = check_options(options, LeaseKind.EXECUTOR)
+        _check_pool(max_workers, initializer, max_tasks_per_child)
+        with ExitStack() as owned:
+            if is_private := local or not os.environ.get("LEASELET_ADDRESS"):
+                address, token = owned.enter_context(private_cluster(checked.request.shape.demand, max_workers))
+                # No other node will join.
+                checked = replace(checked, request=replace(checked.request, infeasible_after_s=0.0))
+            else:
+                address, token = _home.find_cluster(None, None)
+            session = Session(address, token, is_private)
+            owned.callback(session.close)
+            self._start(session, owned, checked, max_workers, initializer, initargs, max_tasks_per_child)
+
+    def _start(
+        self,
+        session: Session,
+        owned: ExitStack,
+        options: Options,
+        max_workers: int | None,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        max_tasks_per_child: int | None,
+    ) -> None:
+        setup: Initializer | None = (initializer, tuple(initargs)) if initializer else None
+        request = options.request_for(session.id, f"{session.id}.{next(_numbers)}")
+        idle_timeout_s = _LONG_IDLE_TIMEOUT_S if initializer or request.shape.demand.gpus else _IDLE_TIMEOUT_S
+        settings = PoolSettings(
+            # A worker's count of calls is kept only as long as its lease.
+            request=replace(request, reuse_worker=max_tasks_per_child is None),
+            env=options.env,
+            max_workers=max_workers or math.inf,
+            calls_per_worker=max_tasks_per_child or math.inf,
+            retries=options.retries,
+            rerun=options.rerun,
+            idle_timeout_s=idle_timeout_s if options.idle_timeout_s is None else options.idle_timeout_s,
+        )
+        self._core = _Core(session, settings, owned.pop_all())
+        self._submitter = Submitter(session, self._core.pool, options.cwd, setup)
+        weakref.finalize(self, self._core.shut_down, wait=False).atexit = False
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """The function, its arguments and the globals that it uses are pickled as they are now."""
+        if not callable(fn):
+            raise TypeError(f"submit needs a function, not {fn!r}")
+        return self._enqueue(self._submitter.prepare(fn, args, kwargs))
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> Iterator[_T]:
+        """Like the built-in `map`.
+
+        `buffersize` reads the input lazily, with that many calls or chunks out at once. `ordered=False`
+        yields results as they come. `return_exceptions` yields an item's exception instead of raising it.
+        """
+        until = None if timeout is None else time.monotonic() + timeout
+        finished: SimpleQueue[Future[Any]] | None = None if ordered else SimpleQueue()
+        calls = self._map_calls(fn, iterables, chunksize, buffersize, finished.put if finished else None)
+        return _mapping.results(calls, finished, until, return_exceptions)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more calls, and gives the leases back once those submitted have ended."""
+        self._core.shut_down(wait, cancel_futures)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # A process pool's workers get the terminal's Ctrl-C too. These do not, so they are killed.
+        try:
+            self._core.interrupt() if isinstance(error, KeyboardInterrupt) else self.shutdown()
+        except KeyboardInterrupt:
+            self._core.interrupt()
+            raise
+
+    def _map_calls(
+        self,
+        fn: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        chunksize: int,
+        buffersize: int | None,
+        on_done: Callable[[Future[Any]], object] | None,
+    ) -> _mapping.MapCalls:
+        if not callable(fn):
+            raise TypeError(f"map needs a function, not {fn!r}")
+        return _mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done)
+
+    def _submitter_for(self, function: Callable[..., Any]) -> _mapping.Submit:
+        """Pickles the function once for all of a map's items."""
+        try:
+            bundle, cost = self._submitter.describe(function)
+        except Exception as error:
+            cause = error
+            return lambda _: self._enqueue(failed(cause))
+        return lambda args: self._enqueue(self._submitter.prepare_described(bundle, cost, args, {}))
+
+    def _enqueue(self, call: Call | Future[Any]) -> Future[Any]:
+        core = self._core
+        with core.lock:
+            if core.is_shut_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            if broken := core.pool.broken or core.session.closed:
+                raise broken()
+            return self._submitter.enqueue(call)
+
+
+def executor_on(
+    session: Session,
+    client: object,
+    max_workers: int | None,
+    initializer: Callable[..., object] | None,
+    initargs: Iterable[Any],
+    max_tasks_per_child: int | None,
+    options: ExecutorOptions,
+) -> Executor:
+    checked = check_options(options, LeaseKind.EXECUTOR)
+    _check_pool(max_workers, initializer, max_tasks_per_child)
+    executor = Executor.__new__(Executor)
+    with ExitStack() as owned:
+        # A client closes when it is dropped, which must wait for the executor's work.
+        owned.callback(id, client)
+        executor._start(session, owned, checked, max_workers, initializer, initargs, max_tasks_per_child)
+    return executor
+
+
+def _check_pool(max_workers: object, initializer: object, max_tasks_per_child: object) -> None:
+    if max_workers is not None and check_count("max_workers", max_workers, least=-(2**63)) < 1:
+        raise ValueError("max_workers must be greater than 0")
+    if max_tasks_per_child is not None:
+        check_count("max_tasks_per_child", max_tasks_per_child, least=1)
+    if initializer is not None and not callable(initializer):
+        raise TypeError("initializer must be a callable")

@@ -1,0 +1,103 @@
+"""A raw lease: resources and a worker on one node, held until they are released."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from functools import partial
+from typing import ParamSpec, Self, TypeVar
+
+from lease_core.messages import Granted
+from leaselet._options import Options
+from leaselet._session import Session
+from leaselet._submitter import Submitter, setup_error
+from leaselet.dispatch.raw import RawLease
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class LeaseOwner:
+    """The user's end of a raw lease, from the request on."""
+
+    def __init__(self, session: Session, client: object, options: Options) -> None:
+        self.session = session
+        self.future: Future[Lease] = Future()
+        self.revoked = threading.Event()
+        self.ended = threading.Event()
+        self.kill_at: float | None = None
+        # A client closes when it is dropped, which must wait for this lease.
+        self._client = client
+        self.holder = RawLease(session.router, options.request_for(session.id, ""), options.env, self)
+        self.submitter = Submitter(session, self.holder, options.cwd, None)
+        self.future.add_done_callback(self._on_done)
+        session.post(partial(session.router.adopt, self.holder))
+
+    def release(self) -> None:
+        self.session.post(self.holder.release)
+
+    def on_granted(self, grant: Granted) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_result(Lease(self, grant))
+
+    def on_refused(self, error: BaseException) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def on_revoked(self, kill_at: float | None) -> None:
+        self.kill_at = kill_at
+        self.revoked.set()
+
+    def on_ended(self) -> None:
+        self._client = None
+        self.ended.set()
+
+    def setup_error(self, packed: bytes) -> BaseException:
+        return setup_error(packed)
+
+    def _on_done(self, future: "Future[Lease]") -> None:
+        if future.cancelled():
+            future.set_running_or_notify_cancel()
+            self.release()
+
+
+class Lease:
+    """Comes from `Client.lease` or `Client.request_lease`. The client renews it for as long as it is connected."""
+
+    def __init__(self, owner: LeaseOwner, grant: Granted) -> None:
+        self.id: str = grant.lease_id
+        self.node: str = grant.node
+        self.gpu_ids: tuple[str, ...] = grant.gpu_ids
+        #: Set once the node wants the lease back, or the lease is lost.
+        self.revoked: threading.Event = owner.revoked
+        self._owner = owner
+
+    def seconds_left(self) -> float | None:
+        """Time until the node ends the lease, or None if there is no deadline."""
+        kill_at = self._owner.kill_at
+        return None if kill_at is None else max(0.0, kill_at - time.monotonic())
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Runs a call in the lease's worker, after the earlier ones. It is never moved or run again."""
+        if not callable(fn):
+            raise TypeError(f"submit needs a function, not {fn!r}")
+        if broken := self._owner.holder.broken:
+            raise broken()
+        submitter = self._owner.submitter
+        return submitter.enqueue(submitter.prepare(fn, args, kwargs))
+
+    def release(self) -> None:
+        """Kills what still runs under the lease, and returns once its resources are free."""
+        self._owner.release()
+        if not self._owner.session.settler.is_current_thread:
+            self._owner.ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.id} on {self.node}>"

@@ -1,0 +1,98 @@
+"""`Executor.map`: chunking, lazy input and the order of results."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from lease_core.calls.chunks import run_chunk
+from lease_core.calls.outcomes import unpack_exception
+from lease_core.quantities import check_count
+
+# Submits one function with the arguments given.
+Submit = Callable[[tuple[Any, ...]], Future[Any]]
+
+
+class MapCalls:
+    """The calls of one `map`. Making it submits them all, or the first `buffersize`."""
+
+    def __init__(
+        self,
+        submitter_for: Callable[[Callable[..., Any]], Submit],
+        function: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        chunksize: int,
+        buffersize: int | None,
+        on_done: Callable[[Future[Any]], object] | None,
+    ) -> None:
+        """With `on_done`, futures are taken as they finish; without it, in order."""
+        self._chunksize = check_count("chunksize", chunksize, least=1)
+        if buffersize is not None:
+            check_count("buffersize", buffersize, least=1)
+        self._items = zip(*iterables, strict=False)
+        self._submit = submitter_for(function if chunksize == 1 else partial(run_chunk, function))
+        self._on_done = on_done
+        self._in_order: deque[Future[Any]] = deque()
+        # With how many items each stands for.
+        self.open: dict[Future[Any], int] = {}
+        while len(self.open) != buffersize and self.submit_next():
+            pass
+
+    def submit_next(self) -> bool:
+        chunk = list(islice(self._items, self._chunksize))
+        if chunk:
+            future = self._submit(chunk[0] if self._chunksize == 1 else (chunk,))
+            self.open[future] = len(chunk)
+            future.add_done_callback(self._on_done) if self._on_done else self._in_order.append(future)
+        return bool(chunk)
+
+    def next_in_order(self) -> Future[Any]:
+        return self._in_order.popleft()
+
+    def outcomes(self, future: Future[Any], return_exceptions: bool) -> Iterator[Any]:
+        """Yields a finished future's results, one an item."""
+        size, error = self.open.pop(future), future.exception()
+        if error is not None:
+            if not return_exceptions:
+                raise error
+            yield from [error] * size
+        elif self._chunksize == 1:
+            yield future.result()
+        else:
+            values, failures = future.result()
+            for position, value in enumerate(values):
+                if position in failures:
+                    value = unpack_exception(failures[position])
+                    if not return_exceptions:
+                        raise value
+                yield value
+
+    def cancel(self) -> None:
+        for future in self.open:
+            future.cancel()
+        self.open.clear()
+        self._in_order.clear()
+
+
+def results(
+    calls: MapCalls, finished: SimpleQueue[Future[Any]] | None, until: float | None, return_exceptions: bool
+) -> Iterator[Any]:
+    def next_finished() -> Future[Any]:
+        left_s = None if until is None else max(0.0, until - time.monotonic())
+        try:
+            future = calls.next_in_order() if finished is None else finished.get(timeout=left_s)
+        except Empty:
+            raise TimeoutError from None
+        future.exception(left_s)
+        calls.submit_next()
+        return future
+
+    try:
+        while calls.open:
+            yield from calls.outcomes(next_finished(), return_exceptions)
+    finally:
+        calls.cancel()

@@ -1,0 +1,120 @@
+"""Checks the options of executors and leases, so that a bad one raises where it was written."""
+
+import getpass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
+
+from lease_core import limits
+from lease_core.addresses import python_version
+from lease_core.labels import Pairs, check_selectors
+from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
+from lease_core.names import check_choice, check_name, check_text, printable, unknown
+from lease_core.quantities import check_count, parse_duration
+from lease_core.resources import Demand
+
+# What Linux allows one variable.
+_MAX_VARIABLE_CHARS = 128 * limits.KIB - 2
+
+
+class LeaseOptions(TypedDict, total=False):
+    cpus: float
+    gpus: float
+    memory: int | str | None
+    resources: Mapping[str, float] | None
+    labels: Mapping[str, str] | None
+    strategy: str
+    node: str | None
+    prefer_node: str | None
+    retries: int
+    rerun: bool
+    infeasible_after: float | str | None
+    env: Mapping[str, str] | None
+    cwd: str | os.PathLike[str] | None
+
+
+class ExecutorOptions(LeaseOptions, total=False):
+    idle_timeout: float | str
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    request: LeaseRequest
+    env: Pairs
+    cwd: str | None
+    retries: int
+    rerun: bool
+    idle_timeout_s: float | None
+
+    def request_for(self, owner: str, holder: str) -> LeaseRequest:
+        return replace(self.request, account=Account(_user(), owner, holder))
+
+
+def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
+    known = (ExecutorOptions if kind is LeaseKind.EXECUTOR else LeaseOptions).__annotations__
+    for name in given:
+        if name not in known:
+            raise TypeError(unknown("option", name, known))
+    get = given.get
+    shape = Shape(
+        demand=Demand.of(get("cpus", 1), get("gpus", 0), get("memory"), get("resources")),
+        selectors=check_selectors(get("labels")),
+        strategy=check_choice("strategy", get("strategy", "hybrid"), Strategy),
+        node=_optional_name("node", get("node")),
+        python=python_version(),
+    )
+    prefer_node = _optional_name("prefer_node", get("prefer_node"))
+    if shape.node and prefer_node:
+        raise ValueError("give node or prefer_node, not both")
+    patience_s = _optional_duration("infeasible_after", get("infeasible_after", limits.INFEASIBLE_AFTER_S))
+    if not isinstance(rerun := get("rerun", True), bool):
+        raise TypeError(f"rerun must be True or False, not {rerun!r}")
+    return Options(
+        request=LeaseRequest("", shape, Account("", ""), kind, prefer_node, infeasible_after_s=patience_s),
+        env=_environment(get("env")),
+        cwd=_directory(get("cwd")),
+        retries=check_count("retries", get("retries", 3)),
+        rerun=rerun,
+        idle_timeout_s=_optional_duration("idle_timeout", get("idle_timeout")),
+    )
+
+
+def _optional_name(what: str, value: object) -> str:
+    return "" if value is None else check_name(what, value)
+
+
+def _optional_duration(what: str, value: object) -> float | None:
+    return None if value is None else parse_duration(what, value)
+
+
+def _environment(env: object) -> Pairs:
+    if env is None:
+        return ()
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict, not {env!r}")
+    for name, value in env.items():
+        check_text("a name in env", name)
+        check_text(f"env[{name!r}]", value, _MAX_VARIABLE_CHARS - len(name))
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env cannot have {name!r}: names are not empty and have no '=', and nothing has a NUL")
+    if "CUDA_VISIBLE_DEVICES" in env:
+        raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, as a lease sees the GPUs it was granted; use gpus=")
+    return tuple(sorted(env.items()))
+
+
+def _directory(cwd: object) -> str | None:
+    if cwd is None:
+        return None
+    if not isinstance(cwd, (str, os.PathLike)):
+        raise TypeError(f"cwd must be a path, not {cwd!r}")
+    return os.path.abspath(os.fsdecode(cwd))
+
+
+def _user() -> str:
+    try:
+        name = os.environ.get("LEASELET_USER") or getpass.getuser()
+    except (KeyError, OSError):
+        # Containers often run under a number that has no name.
+        name = f"uid-{os.getuid()}"
+    return printable(name)[: limits.MAX_NAME_CHARS]

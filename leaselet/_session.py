@@ -1,0 +1,224 @@
+"""The shell around a client's state machine: its links, its clock and its threads.
+
+The user's own threads never step the machine. They only post to it, so a KeyboardInterrupt or a
+finaliser can strike anywhere in them and leave it whole.
+"""
+
+import contextlib
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from lease_core import limits
+from lease_core.addresses import machine_id
+from lease_core.effects import CloseLink, Effect, Send
+from lease_core.errors import ClusterUnavailable, WorkerLost
+from lease_core.messages import Hello, Message, Refused, Welcome
+from leaselet import _at_exit
+from leaselet._link import StreamLink
+from leaselet._settler import Settler
+from leaselet.dispatch.router import Holder, Router
+
+_TICK_S = 0.025
+_IDLE_TICK_S = 5.0
+_HANG_UP_S = 1.0
+_CLOSED = partial(ClusterUnavailable, "the client was closed")
+
+
+class Session:
+    def __init__(self, address: str, token: str, is_private: bool = False) -> None:
+        self.id = secrets.token_hex(4)
+        self.settler = Settler()
+        # Once set, it is what all work fails with.
+        self.closed: Callable[[], BaseException] | None = None
+        self._token = token
+        self._is_private = is_private
+        self._lock = threading.Lock()
+        self._posted: deque[Callable[[], object]] = deque()
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._stepping: int | None = None
+        self._is_ticking = False
+        self._hung_up: list[StreamLink] = []
+        self._has_hung_up = threading.Event()
+        self._greeting: SimpleQueue[Message] | None = SimpleQueue()
+        self._last_link = self._dial(address)
+        self._links = {address: self._last_link}
+        welcome = self._greet(self._last_link, self._greeting)
+        with self._lock:
+            self.router = Router(self.id, address, welcome, time.monotonic())
+            self._greeting = None
+        threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
+        _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
+
+    def post(self, command: Callable[[], object]) -> None:
+        """Has a command run on the state machine soon, in order, by another thread."""
+        self._posted.append(command)
+        link = self._last_link
+        if self._has_hung_up.is_set():
+            # No other thread is left. If the lock is taken, it is by a step that this call interrupts.
+            if self._stepping != threading.get_ident():
+                self._step()
+        elif link.is_idle:
+            # The next thing to send most likely goes there, which saves a hop between threads.
+            link.put(self._step_as_writer)
+        else:
+            self._alarm.put(None)
+
+    def wake(self, holder: Holder) -> None:
+        if not holder.is_woken:
+            holder.is_woken = True
+            try:
+                self.post(partial(self.router.wake, holder))
+            except BaseException:
+                holder.is_woken = False
+                raise
+
+    def close_soon(self) -> None:
+        """For a finaliser, which may run in the middle of a step."""
+        self.post(partial(self._close, _CLOSED))
+
+    def close(self) -> None:
+        """Ends all work at once. The machine need not be whole afterwards, so any thread may step it."""
+        self._step(partial(self._close, _CLOSED))
+        until = time.monotonic() + _HANG_UP_S
+        for link in self._hung_up:
+            link.join(max(0.0, until - time.monotonic()))
+
+    def _dial(self, address: str) -> StreamLink:
+        link = StreamLink(address, self._token, self._on_messages, self._on_lost)
+        link.start()
+        return link
+
+    def _greet(self, link: StreamLink, replies: SimpleQueue[Message]) -> Welcome:
+        link.put(Hello(machine=machine_id()))
+        reply: Message | None = None
+        try:
+            with contextlib.suppress(Empty):
+                reply = replies.get(timeout=limits.CONNECT_TIMEOUT_S)
+        finally:
+            if not isinstance(reply, Welcome):
+                link.join(0)
+        if isinstance(reply, Welcome):
+            return reply
+        if isinstance(reply, Refused):
+            raise reply.code.error(reply.message)
+        raise ClusterUnavailable(f"cannot reach the cluster at {link.address}: it does not answer")
+
+    def _on_messages(self, link: StreamLink, messages: list[Message]) -> None:
+        if self._greeting is not None:
+            self._greeting.put(messages[0])
+            return
+
+        def deliver() -> None:
+            now = time.monotonic()
+            if self._links.get(link.address) is link:
+                for message in messages:
+                    self.router.on_message(link.address, message, now)
+
+        self._step(deliver)
+
+    def _on_lost(self, link: StreamLink, why: Refused) -> None:
+        def report() -> None:
+            if self._links.get(link.address) is link:
+                del self._links[link.address]
+                if self._is_private:
+                    # No node will ever join to take over.
+                    self._close(partial(WorkerLost, "the executor's own cluster has died"), cancels=False)
+                self.router.on_link_lost(link.address, why, time.monotonic())
+
+        with self._lock:
+            if self._greeting is not None:
+                self._greeting.put(why)
+                self._posted.append(report)
+                return
+        self._step(report)
+
+    def _close(self, error: Callable[[], BaseException], cancels: bool = True) -> None:
+        if self.closed is None:
+            self.closed = error
+            self.router.abort(error, cancels)
+
+    def _keep_time(self) -> None:
+        tick_at = 0.0
+        while not self._has_hung_up.is_set():
+            now = time.monotonic()
+            is_tick = now >= tick_at
+            if is_tick:
+                tick_at = now + _TICK_S
+            self._step(is_tick=is_tick, is_clock=True)
+            with contextlib.suppress(Empty):
+                self._alarm.get(timeout=max(0.0, tick_at - time.monotonic()) if self._is_ticking else _IDLE_TICK_S)
+        # For what was posted just as the links closed.
+        self._step()
+
+    def _step_as_writer(self) -> None:
+        # A slow done callback must not hold up a link's writes.
+        self._step(settles=False)
+        if self.settler.queue:
+            self._alarm.put(None)
+
+    def _step(
+        self,
+        event: Callable[[], None] | None = None,
+        *,
+        is_tick: bool = False,
+        is_clock: bool = False,
+        settles: bool = True,
+    ) -> None:
+        with self._lock:
+            self._stepping = threading.get_ident()
+            try:
+                while self._posted:
+                    self._posted.popleft()()
+                if event:
+                    event()
+                self._carry_out(self.router.advance(time.monotonic(), is_tick))
+            except Exception as failure:
+                # Such as no thread to be had for a link. Failing the work beats leaving it to hang.
+                logging.getLogger("leaselet").exception("the client cannot go on")
+                self._close(partial(ClusterUnavailable, f"the client failed: {failure!r}"), cancels=False)
+            if self.closed:
+                self._hang_up()
+            if is_clock:
+                self._is_ticking = self.router.needs_ticks
+            elif not self._is_ticking and self.router.needs_ticks:
+                self._is_ticking = True
+                self._alarm.put(None)
+            self._stepping = None
+        if settles:
+            self.settler.run()
+
+    def _hang_up(self) -> None:
+        assert self.closed
+        self.router.abort(self.closed, cancels=False)
+        self._carry_out(self.router.advance(time.monotonic()))
+        for link in self._links.values():
+            link.close()
+            self._hung_up.append(link)
+        self._links.clear()
+        self.router.drop_links(time.monotonic())
+        self._carry_out(self.router.advance(time.monotonic()))
+        if not self._has_hung_up.is_set():
+            self._has_hung_up.set()
+            _at_exit.unregister(self.close)
+            self._alarm.put(None)
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Send):
+                link = self._links.get(effect.link)
+                if link is None and isinstance(effect.message, Hello) and not self.closed:
+                    link = self._links[effect.link] = self._dial(effect.link)
+                if link:
+                    link.put(effect.message)
+                    self._last_link = link
+            elif isinstance(effect, CloseLink):
+                if link := self._links.pop(effect.link, None):
+                    link.close()
+            else:
+                self.settler.queue.append(effect)

@@ -1,0 +1,279 @@
+"""The client, for asyncio. What talks to the cluster is awaited; `submit` gives an awaitable future at once."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from types import TracebackType
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from lease_core.quantities import parse_duration
+from leaselet import _client, _executor, _lease, _mapping
+from leaselet._options import ExecutorOptions, LeaseOptions
+from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
+
+__all__ = ["Client", "Executor", "Lease", "connect"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Resource = TypeVar("_Resource", "Client", "Lease")
+
+_POLL_S = 0.05
+
+
+class _Opening(Coroutine[Any, Any, _Resource], Generic[_Resource]):
+    """Can be awaited, made a task of, or entered with `async with`."""
+
+    def __init__(self, opening: Coroutine[Any, Any, _Resource]) -> None:
+        self._opening: Coroutine[Any, Any, _Resource] = opening
+
+    def __await__(self) -> Generator[Any, None, _Resource]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._opening.throw(*error)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> _Resource:
+        self._opened: _Resource = await self._opening
+        return self._opened
+
+    async def __aexit__(self, *details: Any) -> None:
+        await self._opened.__aexit__(*details)
+
+
+async def _in_thread(function: Callable[[], _T]) -> _T:
+    """Not the loop's own executor, which a few long waits would use up."""
+    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="leaselet aio", daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def connect(address: str | None = None, token: str | None = None) -> _Opening[Client]:
+    """As `leaselet.connect`. Use it with `async with`, or await it."""
+
+    async def opening() -> Client:
+        return Client(await _in_thread(lambda: _client.connect(address, token)))
+
+    return _Opening(opening())
+
+
+class Client:
+    """See `leaselet.Client`."""
+
+    def __init__(self, client: _client.Client) -> None:
+        self.address: str = client.address
+        self._client = client
+
+    def executor(
+        self,
+        max_workers: int | None = None,
+        mp_context: object = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        *,
+        max_tasks_per_child: int | None = None,
+        **options: Unpack[ExecutorOptions],
+    ) -> Executor:
+        make = self._client.executor
+        return Executor(
+            make(max_workers, mp_context, initializer, initargs, max_tasks_per_child=max_tasks_per_child, **options)
+        )
+
+    def request_lease(self, **options: Unpack[LeaseOptions]) -> asyncio.Future[Lease]:
+        """Cancelling the future withdraws the request."""
+        loop = asyncio.get_running_loop()
+        requested = self._client.request_lease(**options)
+        future: asyncio.Future[Lease] = loop.create_future()
+
+        def hand_over() -> None:
+            if requested.cancelled():
+                future.cancel()
+            elif error := requested.exception():
+                if not future.done():
+                    future.set_exception(error)
+            elif future.done():
+                # The grant has crossed with the cancel.
+                requested.result()._owner.release()
+            else:
+                future.set_result(Lease(requested.result()))
+
+        requested.add_done_callback(lambda _: _call_on(loop, hand_over))
+        future.add_done_callback(lambda _: requested.cancel())
+        return future
+
+    def lease(self, timeout: float | str | None = None, **options: Unpack[LeaseOptions]) -> _Opening[Lease]:
+        """Use it with `async with`, or await it."""
+        timeout_s = None if timeout is None else parse_duration("timeout", timeout)
+        future = self.request_lease(**options)
+
+        async def opening() -> Lease:
+            try:
+                return await asyncio.wait_for(future, timeout_s)
+            except BaseException:
+                # The task can be cancelled after the grant, and before it has run to take it.
+                if future.done() and not future.cancelled() and future.exception() is None:
+                    future.result()._lease._owner.release()
+                raise
+
+        return _Opening(opening())
+
+    async def nodes(self) -> list[NodeRecord]:
+        return await _in_thread(self._client.nodes)
+
+    async def leases(self) -> list[LeaseRecord]:
+        return await _in_thread(self._client.leases)
+
+    async def why(self, id: str) -> str:
+        return await _in_thread(lambda: self._client.why(id))
+
+    async def drain(
+        self,
+        node: str,
+        *,
+        deadline: float | str | None = None,
+        reason: str = "maintenance",
+        message: str = "",
+        wait: bool = True,
+    ) -> DrainRecord:
+        return await _in_thread(
+            lambda: self._client.drain(node, deadline=deadline, reason=reason, message=message, wait=wait)
+        )
+
+    async def cordon(self, node: str) -> NodeRecord:
+        return await _in_thread(lambda: self._client.cordon(node))
+
+    async def uncordon(self, node: str) -> NodeRecord:
+        return await _in_thread(lambda: self._client.uncordon(node))
+
+    async def close(self) -> None:
+        await _in_thread(self._client.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class Executor:
+    """See `leaselet.Executor`."""
+
+    def __init__(self, executor: _executor.Executor) -> None:
+        self._executor = executor
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:
+        return _awaitable(self._executor.submit(fn, *args, **kwargs))
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> AsyncIterator[_T]:
+        """Use it with `async for`."""
+        loop = asyncio.get_running_loop()
+        until = None if timeout is None else loop.time() + timeout
+        finished: asyncio.Queue[concurrent.futures.Future[Any]] = asyncio.Queue()
+
+        def on_done(future: concurrent.futures.Future[Any]) -> None:
+            _call_on(loop, lambda: finished.put_nowait(future))
+
+        async def results(calls: _mapping.MapCalls) -> AsyncIterator[_T]:
+            try:
+                while calls.open:
+                    if ordered:
+                        calls.next_in_order().add_done_callback(on_done)
+                    async with asyncio.timeout_at(until):
+                        future = await finished.get()
+                    calls.submit_next()
+                    for outcome in calls.outcomes(future, return_exceptions):
+                        yield outcome
+            finally:
+                calls.cancel()
+
+        return results(self._executor._map_calls(fn, iterables, chunksize, buffersize, None if ordered else on_done))
+
+    async def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        await _in_thread(lambda: self._executor.shutdown(wait, cancel_futures=cancel_futures))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # Ctrl-C reaches a coroutine as a cancellation.
+        is_interrupted = isinstance(error, (asyncio.CancelledError, KeyboardInterrupt))
+        await (_in_thread(self._executor._core.interrupt) if is_interrupted else self.shutdown())
+
+
+class _Notice:
+    """A `threading.Event`, seen from a loop."""
+
+    def __init__(self, event: threading.Event) -> None:
+        self._event = event
+
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
+    async def wait(self) -> bool:
+        while not self._event.is_set():  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_S)
+        return True
+
+
+class Lease:
+    """See `leaselet.Lease`. `revoked` has `is_set()`, and a `wait()` to await."""
+
+    def __init__(self, lease: _lease.Lease) -> None:
+        self.id: str = lease.id
+        self.node: str = lease.node
+        self.gpu_ids: tuple[str, ...] = lease.gpu_ids
+        self.revoked = _Notice(lease.revoked)
+        self._lease = lease
+
+    def seconds_left(self) -> float | None:
+        return self._lease.seconds_left()
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> asyncio.Future[_T]:
+        return _awaitable(self._lease.submit(fn, *args, **kwargs))
+
+    async def release(self) -> None:
+        await _in_thread(self._lease.release)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+
+def _awaitable(future: concurrent.futures.Future[_T]) -> asyncio.Future[_T]:
+    return asyncio.wrap_future(future, loop=asyncio.get_running_loop())
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:
+    # The loop may have closed.
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)

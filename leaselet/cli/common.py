@@ -1,0 +1,98 @@
+"""What the commands share: finding the cluster, reading values, and reporting errors.
+
+gRPC and rich are imported where they are used, so that `--help` is quick.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import leaselet
+from lease_core.errors import LeaseletError
+from lease_core.names import printable
+from leaselet import _home
+
+
+class Commands(click.Group):
+    """Turns each error that a user can cause into one line and an exit code."""
+
+    def __init__(self, name: str, help: str, commands: Sequence[click.Command]) -> None:
+        super().__init__(name, commands, help=help, context_settings={"help_option_names": ["-h", "--help"]})
+        click.version_option(leaselet.__version__, message="leaselet %(version)s")(self)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        # gRPC's own log would only repeat an error, at length.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            command = error.ctx.command_path if error.ctx else ctx.command_path
+            raise _BadUsage(f"{printable(error.format_message())}\nSee `{command} --help`.") from None
+        except BrokenPipeError:
+            raise
+        except (LeaseletError, OSError) as error:
+            raise click.ClickException(printable(str(error))) from None
+        except ValueError as error:
+            raise _BadUsage(printable(str(error))) from None
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            ctx.exit(130)
+
+
+class _BadUsage(click.ClickException):
+    exit_code = 2
+
+
+address_option = click.option(
+    "--address", metavar="HOST:PORT", help="The cluster's head. [default: LEASELET_ADDRESS, or this machine's]"
+)
+token_option = click.option(
+    "--token-file",
+    type=click.Path(path_type=Path),
+    help="A file with the cluster's token. [default: LEASELET_TOKEN, or LEASELET_HOME/token]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def find_cluster(address: str | None, token_file: Path | None) -> tuple[str, str]:
+    return _home.find_cluster(address, _home.read_token(token_file) if token_file else None)
+
+
+def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --address and --token-file, and passes the command a connection in their place."""
+
+    @address_option
+    @token_option
+    @functools.wraps(command)
+    def connected(address: str | None, token_file: Path | None, **arguments: Any) -> None:
+        from leaselet._control import Control
+
+        address, token = find_cluster(address, token_file)
+        control = Control([address], token)
+        try:
+            command(control, **arguments)
+        finally:
+            control.close()
+
+    return connected
+
+
+def read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise ValueError(f"{flag} takes KEY=VALUE, not {text!r}")
+        if pairs.setdefault(key, value) != value:
+            raise ValueError(f"{flag} gives {key!r} twice")
+    return pairs

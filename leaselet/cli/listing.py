@@ -1,0 +1,120 @@
+"""Commands that look: status, nodes, leases and why."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.nodes import GONE
+from lease_core.quantities import format_duration
+from lease_core.resources import BUILT_IN
+from leaselet.cli.common import json_option, with_cluster
+from leaselet.cli.tables import format_amount, format_use, print_json, print_table
+
+if TYPE_CHECKING:
+    from leaselet._control import Control
+    from leaselet._records import NodeRecord
+
+
+@click.command()
+@json_option
+@with_cluster
+def status(control: Control, as_json: bool) -> None:
+    """Sum up the cluster: nodes, use, and what waits."""
+    all_nodes, all_leases = control.nodes(), control.leases()
+    total: Counter[str] = Counter()
+    free: Counter[str] = Counter()
+    for node in all_nodes:
+        if node.state not in GONE:
+            total.update(node.total)
+            free.update(node.free)
+    node_states, lease_states = Counter(n.state for n in all_nodes), Counter(lease.state for lease in all_leases)
+    if as_json:
+        summary = {
+            "address": control.address,
+            "nodes": node_states,
+            "leases": lease_states,
+            "total": total,
+            "free": free,
+        }
+        click.echo(json.dumps(summary, indent=2))
+        return
+    uses = [f"{use} {name}" for name in total if name != "slots" and (use := format_use(name, total, free))]
+    click.echo(f"Cluster  {control.address}")
+    click.echo(f"Nodes    {_counts(node_states)}")
+    click.echo(f"In use   {', '.join(uses) or 'nothing'}")
+    click.echo(f"Leases   {_counts(lease_states)}")
+    if oldest := next((lease for lease in all_leases if lease.state == "queued"), None):
+        click.echo(f"The oldest request has waited {format_duration(oldest.age)}: see `leaselet why {oldest.id}`.")
+
+
+@click.command()
+@json_option
+@with_cluster
+def nodes(control: Control, as_json: bool) -> None:
+    """List the nodes, with what is used of each."""
+    records = control.nodes()
+    if as_json:
+        print_json(records)
+    elif records:
+        headings = ["NAME", "STATE", "CPUS", "GPUS", "MEMORY", "SLOTS", "RESOURCES", "ADDRESS", "LABELS", "DRAIN"]
+        print_table(headings, [_node_row(node) for node in records])
+    else:
+        click.echo("No node has joined. Start one with `leaselet agent`.")
+
+
+@click.command()
+@json_option
+@with_cluster
+def leases(control: Control, as_json: bool) -> None:
+    """List the live leases and waiting requests."""
+    records = control.leases()
+    if as_json:
+        print_json(records)
+        return
+    rows = [
+        [
+            lease.id,
+            lease.state,
+            lease.node or "",
+            lease.user,
+            lease.owner,
+            ",".join(f"{name}={format_amount(name, amount)}" for name, amount in lease.resources.items() if amount),
+            ",".join(lease.gpu_ids),
+            format_duration(lease.age),
+        ]
+        for lease in records
+    ]
+    if rows:
+        print_table(["ID", "STATE", "NODE", "USER", "OWNER", "RESOURCES", "GPUS", "AGE"], rows)
+    else:
+        click.echo("No leases.")
+
+
+@click.command()
+@click.argument("name", metavar="ID")
+@with_cluster
+def why(control: Control, name: str) -> None:
+    """Say why a request waits, or what a lease or a node is doing."""
+    click.echo(control.why(name))
+
+
+def _node_row(node: NodeRecord) -> list[str]:
+    def use(name: str) -> str:
+        return "" if node.state in GONE else format_use(name, node.total, node.free)
+
+    custom = ",".join(f"{name}={use(name)}" for name in node.total if name not in BUILT_IN and use(name))
+    labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
+    drain = ""
+    if node.drain:
+        left_s = node.drain.seconds_left if node.state == "draining" else None
+        notes = [node.drain.reason, "" if left_s is None else f"{format_duration(left_s)} left", node.drain.message]
+        drain = ", ".join(filter(None, notes))
+    return [node.name, node.state, *map(use, BUILT_IN), custom, node.address, labels, drain]
+
+
+def _counts(states: Counter[str]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "none"

@@ -1,0 +1,156 @@
+"""Commands that take nodes out of use and put them back."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.errors import DrainRefused, NotFound
+from lease_core.labels import check_selectors, unmatched
+from lease_core.names import check_text, printable, some
+from lease_core.nodes import GONE, DrainReason
+from lease_core.quantities import format_duration, parse_duration
+from leaselet.cli.common import read_pairs, with_cluster
+
+if TYPE_CHECKING:
+    from leaselet._control import Control
+    from leaselet._records import DrainRecord
+
+_SHOW_HOLDERS_EVERY_S = 1.0
+
+_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1)
+_selector_option = click.option(
+    "-l",
+    "--selector",
+    "selectors",
+    metavar="KEY=SELECTOR",
+    multiple=True,
+    help="Also the nodes whose labels match: zone=a, zone=!a or 'zone=in(a,b)'. Several must all match.",
+)
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@click.option(
+    "--deadline", metavar="DURATION", help="Kill what still runs after this long, such as 30s. [default: none]"
+)
+@click.option(
+    "--reason",
+    type=click.Choice([reason.value for reason in DrainReason]),
+    default="maintenance",
+    show_default=True,
+    help="After preemption or idle the agent exits. Idle is refused if the node has any lease.",
+)
+@click.option("-m", "--message", default="", help="A note for `leaselet nodes` to show.")
+@click.option("--no-wait", is_flag=True, help="Return once the drain is accepted.")
+@with_cluster
+def drain(
+    control: Control,
+    names: tuple[str, ...],
+    selectors: tuple[str, ...],
+    deadline: str | None,
+    reason: str,
+    message: str,
+    no_wait: bool,
+) -> None:
+    """Move all work off nodes, losing none."""
+    deadline_s = None if deadline is None else parse_duration("--deadline", deadline)
+    check_text("--message", message)
+    targets = _select(control, names, selectors)
+    if len(targets) > 1 and reason != DrainReason.IDLE:
+        # Or the first node's work would move to the second, and have to move again.
+        for name in targets:
+            control.cordon(name, until_exit=True)
+    drains, refusals = [], []
+    for name in targets:
+        try:
+            drains.append(control.drain(name, deadline_s, reason, message))
+        except DrainRefused as refusal:
+            refusals.append(str(refusal))
+    if no_wait:
+        for record in drains:
+            click.echo(_summary(record))
+    else:
+        drains = _wait(control, drains)
+    refusals += [
+        f"{record.node} was uncordoned before it was empty"
+        for record in drains
+        if record.state in ("alive", "cordoned")
+    ]
+    if refusals:
+        raise DrainRefused("; ".join(refusals))
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@with_cluster
+def cordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+    """Stop new grants on nodes, leaving what runs there."""
+    for name in _select(control, names, selectors):
+        state = control.cordon(name).state
+        click.echo(f"{name} is {_in_words(state)}" + (", and will be cordoned if it returns" if state in GONE else ""))
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@with_cluster
+def uncordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+    """Undo a cordon or a drain."""
+    for name in _select(control, names, selectors):
+        click.echo(f"{name} is {_in_words(control.uncordon(name).state)}")
+
+
+def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> list[str]:
+    """Checks every name first, so that a typo in the last does not leave the job half done."""
+    if not names and not selectors:
+        raise click.UsageError("Name a node, or pick some with --selector.")
+    # A comma inside in(...) is the selector's own.
+    terms = [term for text in selectors for term in re.split(r",(?![^(]*\))", text)]
+    wanted = check_selectors(read_pairs("--selector", [re.sub(r"^([^=]*)!=", r"\1=!", term) for term in terms]))
+    chosen = [node.name for node in control.nodes(names)] if names else []
+    if wanted:
+        matching = [
+            n.name for n in control.nodes() if n.state not in GONE and not unmatched(wanted, tuple(n.labels.items()))
+        ]
+        if not matching:
+            raise NotFound(f"no node matches {' '.join(selectors)}; `leaselet nodes` shows their labels")
+        chosen += matching
+    return list(dict.fromkeys(chosen))
+
+
+def _wait(control: Control, drains: list[DrainRecord]) -> list[DrainRecord]:
+    shown: dict[str, object] = {}
+    look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S / 4
+    try:
+        for drains in control.follow(drains):  # noqa: B020
+            is_time = time.monotonic() >= look_at
+            for record in drains:
+                if record.state != "draining":
+                    if shown.get(record.node) != record.state:
+                        shown[record.node] = record.state
+                        click.echo(_summary(record))
+                elif is_time and (held := control.leases(record.node)):
+                    look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S
+                    if shown.get(record.node) != (holders := some(f"{lease.id} ({lease.user})" for lease in held)):
+                        shown[record.node] = holders
+                        left = "" if record.seconds_left is None else f", {format_duration(record.seconds_left)} left"
+                        click.echo(printable(f"{record.node} is still held by {holders}{left}"), err=True)
+    except KeyboardInterrupt:
+        click.echo("\nThe drain goes on; `leaselet uncordon` undoes it.", err=True, nl=False)
+        raise
+    return drains
+
+
+def _summary(record: DrainRecord) -> str:
+    counts = f"{record.requeued} requeued, {record.revoked} revoked, {record.killed} killed"
+    return f"{record.node} is {_in_words(record.state)}: {counts}"
+
+
+def _in_words(state: str) -> str:
+    return "gone (left)" if state == "left" else state

@@ -1,0 +1,77 @@
+"""A call on its way, and the effects that end one."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures._base import PENDING
+from dataclasses import dataclass
+from typing import Any
+
+from lease_core.calls.wire import Bundle
+from lease_core.effects import Effect
+from lease_core.messages import Output
+
+
+@dataclass(slots=True)
+class Cost:
+    """How long calls of one function have lately run. Until one has, it is taken to be long."""
+
+    seconds: float = math.inf
+
+
+class Call:
+    __slots__ = ("arguments", "attempt", "bundle", "cost", "crashes", "future", "is_begun", "load_s", "sent_at")
+
+    def __init__(self, future: Future[Any], bundle: Bundle, arguments: bytes, cost: Cost) -> None:
+        self.future = future
+        self.bundle = bundle
+        self.arguments = arguments
+        self.cost = cost
+        self.attempt = 1
+        # Those that count against `retries`.
+        self.crashes = 0
+        self.is_begun = False
+        self.load_s = 0.0
+        self.sent_at = 0.0
+
+    def begin(self) -> bool:
+        """Makes the future uncancellable, or says that it has been cancelled. Runs no callback."""
+        if not self.is_begun:
+            self.is_begun = self.future.set_running_or_notify_cancel()
+        return self.is_begun
+
+    def unbegin(self) -> None:
+        """A call that was taken back before it ever ran can be cancelled again."""
+        if self.attempt == 1:
+            # A Future has no public way back. These two are what `concurrent.futures.wait` itself uses.
+            with self.future._condition:
+                self.future._state = PENDING
+            self.is_begun = False
+
+
+@dataclass(frozen=True, slots=True)
+class Resolve(Effect):
+    """Futures with their kinds of outcome, and the pickles of those."""
+
+    outcomes: list[tuple[Future[Any], int, memoryview]]
+
+
+@dataclass(frozen=True, slots=True)
+class Fail(Effect):
+    calls: list[Call]
+    # Makes one for each future, as raising an exception adds to its traceback.
+    error: Callable[[], BaseException]
+    # Whether those that have not begun are cancelled instead.
+    cancels: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Print(Effect):
+    output: Output
+
+
+@dataclass(frozen=True, slots=True)
+class Notify(Effect):
+    """Called after every future that was ended before it has been."""
+
+    callback: Callable[[], object]

@@ -1,0 +1,1 @@
+"""One node's leases, free of I/O. Private: programs import `leaselet`."""

@@ -1,0 +1,33 @@
+"""A lease, as the node that it was placed on knows it."""
+
+from dataclasses import dataclass
+
+from lease_core.effects import Link
+from lease_core.leases import EndCause, Instant, LeaseRequest, LeaseState, RevokeCause
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    request: LeaseRequest
+    # When it was requested; from the grant on, when it was granted.
+    since: Instant
+    # Only the ledger sets these three.
+    state: LeaseState = LeaseState.QUEUED
+    devices: tuple[int, ...] = ()
+    lent_cpus: int = 0
+
+    worker: str = ""
+    failed_starts: int = 0
+    # Whether the owner has shown that it got the grant.
+    claimed: bool = False
+    # The call stream that it was claimed on, which renews it for as long as it is open.
+    link: Link = ""
+    expires_at: Instant | None = None
+    revoked_for: RevokeCause | None = None
+    kill_at: Instant | None = None
+    # Set once nothing more may run under it. The first cause stands.
+    ending: EndCause | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request.id

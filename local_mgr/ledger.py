@@ -1,0 +1,84 @@
+"""What is held on one node. Nothing else has authority over that."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lease_core.leases import OCCUPYING, TRANSITIONS, LeaseState
+from lease_core.resources import Room
+from local_mgr.lease import Lease
+
+
+class Ledger:
+    """Resources and slots change hands only in `move`, so they always follow the leases' states."""
+
+    def __init__(self, total: Room) -> None:
+        self.total = total
+        self.free = total
+        # Rises with every change.
+        self.version = 0
+        self._leases: dict[str, Lease] = {}
+        self._fetching: dict[str, Lease] = {}
+        self._changed: dict[str, None] = {}
+
+    def __iter__(self) -> Iterator[Lease]:
+        return iter(list(self._leases.values()))
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def get(self, lease_id: str) -> Lease | None:
+        return self._leases.get(lease_id)
+
+    def unspoken_for(self) -> Room:
+        """The free room, less what the leases that are fetching their inputs will want."""
+        room = self.free
+        for lease in self._fetching.values():
+            room = room.without(lease.request.shape.demand)
+        return room
+
+    def move(self, lease: Lease, state: LeaseState) -> None:
+        if state not in TRANSITIONS[lease.state]:
+            raise AssertionError(f"lease {lease.id} cannot go from {lease.state} to {state}")
+        demand = lease.request.shape.demand
+        if state is LeaseState.SUSPENDED:
+            self._lend(lease, demand.cpus)
+        elif state is not LeaseState.REVOKING:
+            # A lease that resumes takes its CPUs back even if that overdraws them.
+            self._lend(lease, 0)
+        if state in OCCUPYING and lease.state not in OCCUPYING:
+            if not self.free.fits(demand):
+                raise AssertionError(f"lease {lease.id} would overcommit the node")
+            lease.devices = self.free.pick_devices(demand)
+            self.free = self.free.take(demand, lease.devices)
+        elif state not in OCCUPYING and lease.state in OCCUPYING:
+            self.free = self.free.give(demand, lease.devices)
+        lease.state = state
+        self._index(lease)
+
+    def set_slots(self, limit: int) -> None:
+        """Below the occupancy it evicts nothing: admission stops until enough leases have ended."""
+        self.free = replace(self.free, slots=self.free.slots + limit - self.total.slots)
+        self.total = replace(self.total, slots=limit)
+        self.version += 1
+
+    def take_changed(self) -> list[str]:
+        """The ids of the leases that have moved since the last call."""
+        changed, self._changed = list(self._changed), {}
+        return changed
+
+    def _lend(self, lease: Lease, cpus: int) -> None:
+        if cpus != lease.lent_cpus:
+            self.free = replace(self.free, cpus=self.free.cpus + cpus - lease.lent_cpus)
+            lease.lent_cpus = cpus
+
+    def _index(self, lease: Lease) -> None:
+        if lease.state in (LeaseState.QUEUED, LeaseState.RELEASED):
+            del self._leases[lease.id]
+        else:
+            self._leases[lease.id] = lease
+        if lease.state is LeaseState.FETCHING:
+            self._fetching[lease.id] = lease
+        else:
+            self._fetching.pop(lease.id, None)
+        self._changed[lease.id] = None
+        self.version += 1

@@ -1,0 +1,108 @@
+"""Which worker serves which lease, and which are kept warm."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from lease_core import limits
+from lease_core.effects import Effect
+from lease_core.leases import Instant
+from local_mgr.effects import StartWorker, StopWorker
+from local_mgr.lease import Lease
+
+# The holder of a worker that has run nobody's code, and so can serve anyone.
+_FRESH = ""
+
+
+@dataclass(slots=True)
+class _Worker:
+    lease: Lease | None
+    holder: str = _FRESH
+    stopping: bool = False
+
+
+class WorkerPool:
+    def __init__(self, most_idle: int) -> None:
+        self._most_idle = most_idle
+        self._workers: dict[str, _Worker] = {}
+        self._idle_since: OrderedDict[str, Instant] = OrderedDict()
+        self._idle_by_holder: dict[str, dict[str, None]] = {}
+        self._started = 0
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def lease_of(self, worker: str) -> Lease | None:
+        """The lease that a worker serves, unless the worker has been told to stop."""
+        record = self._workers.get(worker)
+        return record.lease if record and not record.stopping else None
+
+    def is_fresh(self, worker: str) -> bool:
+        return self._workers[worker].holder == _FRESH
+
+    def reuse(self, lease: Lease) -> bool:
+        """Gives the lease an idle worker: its holder's own if there is one, else a fresh one."""
+        own = lease.request.account.holder if lease.request.reuse_worker else _FRESH
+        idle = self._idle_by_holder.get(own) or self._idle_by_holder.get(_FRESH)
+        if not idle:
+            return False
+        lease.worker = next(reversed(idle))
+        self._unpark(lease.worker)
+        self._workers[lease.worker].lease = lease
+        return True
+
+    def start(self, lease: Lease) -> list[Effect]:
+        self._started += 1
+        lease.worker = f"w{self._started}"
+        self._workers[lease.worker] = _Worker(lease)
+        return [StartWorker(lease.worker)]
+
+    def park(self, lease: Lease, used: bool, now: Instant) -> list[Effect]:
+        record = self._workers[lease.worker]
+        record.lease = None
+        if used:
+            record.holder = lease.request.account.holder
+        self._idle_since[lease.worker] = now
+        self._idle_by_holder.setdefault(record.holder, {})[lease.worker] = None
+        if len(self._idle_since) > self._most_idle:
+            return self.stop(next(iter(self._idle_since)))
+        return []
+
+    def discard(self, lease: Lease) -> list[Effect]:
+        """Stops a worker that never served its lease, so the lease need not wait for the exit."""
+        self._workers[lease.worker].lease = None
+        return self.stop(lease.worker)
+
+    def stop(self, worker: str) -> list[Effect]:
+        record = self._workers[worker]
+        if record.stopping:
+            return []
+        record.stopping = True
+        self._unpark(worker)
+        return [StopWorker(worker)]
+
+    def stop_idle(self, holder: str | None = None) -> list[Effect]:
+        idle = self._idle_since if holder is None else self._idle_by_holder.get(holder, {})
+        return [effect for worker in list(idle) for effect in self.stop(worker)]
+
+    def stop_stale(self, now: Instant) -> list[Effect]:
+        effects: list[Effect] = []
+        while self._idle_since:
+            worker, since = next(iter(self._idle_since.items()))
+            if now - since < limits.WORKER_IDLE_S:
+                break
+            effects += self.stop(worker)
+        return effects
+
+    def forget(self, worker: str) -> Lease | None:
+        """Takes out a worker that has exited, and gives the lease that it had."""
+        if worker not in self._workers:
+            return None
+        self._unpark(worker)
+        return self._workers.pop(worker).lease
+
+    def _unpark(self, worker: str) -> None:
+        if self._idle_since.pop(worker, None) is not None:
+            holder = self._workers[worker].holder
+            del self._idle_by_holder[holder][worker]
+            if not self._idle_by_holder[holder]:
+                del self._idle_by_holder[holder]

@@ -1,0 +1,102 @@
+"""Runs an agent. `leaselet agent` and `LocalCluster` start it."""
+
+import asyncio
+import re
+import secrets
+import signal
+import socket
+from random import Random
+
+import structlog
+
+from cluster_mgr.service import process
+from cluster_mgr.service.process import StartupError
+from cluster_mgr.service.server import Server
+from lease_core import addresses
+from lease_core.launch import AgentLaunch
+from lease_core.nodes import NodeSpec
+from node_agent.agent import Agent
+from node_agent.detect.sizes import totals
+from node_agent.node import Node
+from node_agent.spawner import Spawner
+
+
+async def serve(launch: AgentLaunch) -> None:
+    spawner = Spawner()
+    try:
+        await _serve(launch, spawner)
+    finally:
+        spawner.close()
+
+
+async def _serve(launch: AgentLaunch, spawner: Spawner) -> None:
+    listen_host, port, advertised_host = _interfaces(launch)
+    server = Server(listen_host, port, launch.token)
+    spec = _describe(launch, addresses.join_address(advertised_host, server.port))
+    structlog.contextvars.bind_contextvars(node=spec.name)
+    agent = Agent(Node(spec, launch.head, Random()), spawner, launch)
+    stopped = _handle_signals(agent, launch)
+    await server.start(agent)
+    if not await spawner.ready():
+        raise StartupError("the worker template failed to start; its error is above")
+
+    async def announce() -> None:
+        await agent.joined.wait()
+        process.announce(launch, address=spec.address)
+        await stopped.wait()
+
+    await process.first_of(
+        launch, announce(), stopped.wait(), agent.tick(), agent.stay_joined(), agent.leave_when_drained()
+    )
+    if not stopped.is_set():
+        # Lets the reply to an idle drain get out.
+        await server.stop(grace_s=0.2)
+
+
+def _interfaces(launch: AgentLaunch) -> tuple[str, int, str]:
+    """Where to listen, and the host that others are to dial."""
+    host, port = addresses.split_address("--listen", launch.listen, default_port=0) if launch.listen else ("", 0)
+    if host and (launch.advertise or not addresses.is_wildcard(host)):
+        return host, port, launch.advertise or host
+    try:
+        facing_head = addresses.host_that_reaches(launch.head)
+    except OSError as error:
+        raise StartupError(f"cannot reach the cluster at {launch.head}: {str(error.strerror).lower()}") from None
+    return host or facing_head, port, launch.advertise or facing_head
+
+
+def _describe(launch: AgentLaunch, address: str) -> NodeSpec:
+    try:
+        total, gpu_ids = totals(launch)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    return NodeSpec(
+        name=launch.name or re.sub(r"[^\w.-]|^\W", "_", socket.gethostname(), flags=re.ASCII) or "node",
+        incarnation=secrets.token_hex(6),
+        address=address,
+        total=total,
+        gpu_ids=gpu_ids,
+        labels=tuple(sorted(launch.labels.items())),
+        python=addresses.python_version(),
+        machine=addresses.machine_id(),
+    )
+
+
+def _handle_signals(agent: Agent, launch: AgentLaunch) -> asyncio.Event:
+    stopped = asyncio.Event()
+    loop = asyncio.get_running_loop()
+
+    def interrupt() -> None:
+        structlog.get_logger().info("draining; press Ctrl-C again to kill what still runs")
+        agent.terminate(launch.term_deadline_s, "SIGINT")
+        loop.add_signal_handler(signal.SIGINT, agent.terminate, 0, "SIGINT")
+
+    loop.add_signal_handler(signal.SIGTERM, agent.terminate, launch.term_deadline_s, "SIGTERM")
+    loop.add_signal_handler(signal.SIGINT, interrupt)
+    loop.add_signal_handler(signal.SIGQUIT, stopped.set)
+    return stopped
+
+
+if __name__ == "__main__":
+    settings = AgentLaunch.take()
+    process.run(settings, lambda: serve(settings))

@@ -1,0 +1,313 @@
+"""The agent as a state machine. It joins the two managers, and so it is where a drain happens."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from random import Random
+
+from cluster_mgr.asks import Asker, AskRelay
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.view import View
+from lease_core import messages as m
+from lease_core.effects import Effect, Link, Send, log
+from lease_core.errors import ErrorCode
+from lease_core.leases import EndCause, Instant, LeaseKind, RevokeCause
+from lease_core.names import some
+from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
+from local_mgr.manager import LocalLeaseManager
+from node_agent.counter import LeaseCounter
+from node_agent.peers import PeerWatch
+from node_agent.reporter import Reporter
+
+HEAD: Link = "head"
+# Between this node's two managers. Its cluster manager forwards to it as to any other node.
+_SELF: Link = "self"
+
+
+@dataclass(frozen=True, slots=True)
+class Exit(Effect):
+    """The node is empty and has left the cluster."""
+
+
+@dataclass(slots=True)
+class _Drain:
+    reason: DrainReason
+    message: str = ""
+    kill_at: Instant | None = None
+    requeued: int = 0
+    revoked: int = 0
+    killed: int = 0
+
+
+class Node:
+    def __init__(self, spec: NodeSpec, head_address: str, random: Random) -> None:
+        self.spec = spec
+        self.local = LocalLeaseManager(spec.total, spec.gpu_ids)
+        self.cluster = ClusterLeaseManager(View(heeds_contention=True), random)
+        self._head_address = head_address
+        self._counter = LeaseCounter(spec, self.local, self._count_end)
+        self._reporter = Reporter(spec, self.local)
+        self._own_view = self.cluster.view.add(spec, self._reporter.load, "")
+        self._peers = PeerWatch(spec.name, self.cluster)
+        self._relay = AskRelay()
+        # Reports follow the Register at once, so that the head misses no change.
+        self._reports_to: Link = ""
+        self._has_head = False
+        self._contended = False
+        self._mark = Mark.NONE
+        self._is_cordoned = False
+        self._drain: _Drain | None = None
+        self._has_left = False
+
+    @property
+    def state(self) -> NodeState:
+        if self._drain is None:
+            return NodeState.CORDONED if self._is_cordoned else NodeState.ALIVE
+        if not self.local.is_empty:
+            return NodeState.DRAINING
+        return NodeState.DRAINED if self._drain.reason is DrainReason.MAINTENANCE else NodeState.LEFT
+
+    # Events
+
+    def on_head_dialled(self, now: Instant) -> list[Effect]:
+        self._refresh()
+        self._reports_to = HEAD
+        return [
+            Send(HEAD, m.Register(m.PROTOCOL, self.spec, self._reporter.whole(self._mark, self._progress(now), now)))
+        ]
+
+    def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
+        return self._finish(self._handle(link, message, now), now)
+
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        if link == HEAD:
+            self._reports_to, self._has_head, self._contended = "", False, False
+        self._reporter.take_settled(link)
+        self._peers.on_link_closed(link)
+        effects = self.cluster.on_link_closed(link) + self._counter.on_link_closed(link, now)
+        effects += [asker.answer(self._no_head()) for asker, _ in self._relay.on_link_closed(link)]
+        return self._finish(effects, now)
+
+    def on_inputs_fetched(self, lease_id: str, now: Instant) -> list[Effect]:
+        return self._finish(self.local.on_inputs_fetched(lease_id, now), now)
+
+    def on_worker_started(self, worker: str, now: Instant) -> list[Effect]:
+        return self._finish(self.local.on_worker_started(worker, now), now)
+
+    def on_calls_halted(self, worker: str, busy: bool, used: bool, now: Instant) -> list[Effect]:
+        return self._finish(self.local.on_calls_halted(worker, busy, used, now), now)
+
+    def on_worker_exited(self, worker: str, detail: str, last_started: int, now: Instant) -> list[Effect]:
+        return self._finish(self.local.on_worker_exited(worker, detail, last_started), now)
+
+    def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
+        return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
+
+    def advance(self, now: Instant) -> list[Effect]:
+        """One pass, after each batch of events and at each tick."""
+        effects = self._finish(self.local.on_time(now), now)
+        self._refresh()
+        # The node's own local manager can reject too, which needs another pass.
+        while self.cluster.is_due:
+            effects += self._finish(self.cluster.schedule(now), now)
+            self._refresh()
+        effects += self._peers.poll(now)
+        # The report goes first, so that the head decides on what follows with a current view.
+        effects[:0] = self._report(now)
+        if self.state is NodeState.LEFT and not self._has_left:
+            self._has_left = True
+            effects += [log("node left"), Exit()]
+        return effects
+
+    # Drain
+
+    def _accept_drain(self, order: m.Drain, now: Instant) -> list[Effect]:
+        drain = self._drain = self._drain or _Drain(order.reason)
+        if order.reason is DrainReason.MAINTENANCE:
+            self._mark = Mark.MAINTENANCE
+        else:
+            # A machine that is going away does so whatever else is said of it.
+            drain.reason = order.reason
+        drain.message = order.message or drain.message
+        if order.deadline_s is not None and (drain.kill_at is None or now + order.deadline_s < drain.kill_at):
+            drain.kill_at = now + order.deadline_s
+        requeued, effects = self._requeue_ungranted()
+        drain.requeued += requeued
+        effects += self.local.keep_workers(False)
+        cause = RevokeCause.MAINTENANCE if drain.reason is DrainReason.MAINTENANCE else RevokeCause.PREEMPTION
+        for lease in self.local.ledger:
+            if not lease.ending and (lease.revoked_for, lease.kill_at) != (cause, drain.kill_at):
+                drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL)
+                effects += self._counter.revoke(lease, cause, drain.kill_at, now)
+        fields = {"reason": order.reason.value, "deadline_s": order.deadline_s, "message": order.message}
+        return [log("drain accepted", **fields, requeued=drain.requeued, revoked=drain.revoked), *effects]
+
+    def _requeue_ungranted(self) -> tuple[int, list[Effect]]:
+        # Requeued rather than failed: a lease that fitted only here must wait for another node. Its
+        # sender, be it this node's cluster manager, has kept the request and its reply handle, and
+        # calls `queue_and_schedule_lease` on getting it back.
+        ungranted, effects = self.local.cancel_leases_without_reply(lambda _: True)
+        for lease in ungranted:
+            effects += [*self._counter.hand_back(lease), log("lease requeued", lease=lease.id)]
+        return len(ungranted), effects
+
+    def _cordon(self, until_exit: bool = False) -> list[Effect]:
+        self._is_cordoned = True
+        self._mark = self._mark if until_exit else self._mark.cordoned()
+        return [log("node cordoned"), *self._requeue_ungranted()[1]]
+
+    def _uncordon(self, now: Instant) -> list[Effect]:
+        self._mark, self._is_cordoned, self._drain = Mark.NONE, False, None
+        effects = [log("node uncordoned"), *self.local.keep_workers(True)]
+        for lease in self.local.ledger:
+            # A notice cannot be unsaid, but there is no more reason to kill.
+            if lease.revoked_for and lease.kill_at is not None and not lease.ending:
+                effects += self._counter.revoke(lease, lease.revoked_for, None, now)
+        return effects
+
+    def _on_order(self, asker: Asker, order: m.Drain | m.Cordon | m.Uncordon, now: Instant) -> list[Effect]:
+        if isinstance(order, m.Drain):
+            if order.reason is DrainReason.IDLE and self.local.ledger:
+                held = (f"{lease.id} (client {lease.request.account.owner})" for lease in self.local.ledger)
+                return [
+                    asker.answer(
+                        m.Refused(ErrorCode.DRAIN_REFUSED, f"{self.spec.name} is not idle: it holds {some(held)}")
+                    )
+                ]
+            effects = self._accept_drain(order, now)
+        elif self._has_left:
+            return [asker.answer(m.Refused(ErrorCode.UNAVAILABLE, f"{self.spec.name} has left the cluster"))]
+        else:
+            effects = self._cordon(order.until_exit) if isinstance(order, m.Cordon) else self._uncordon(now)
+        effects = self._finish(effects, now)
+        # The head must know before whoever gets the answer can ask it anything.
+        effects += self._report_now(now)
+        return [*effects, asker.answer(m.NodeList((NodeInfo(self.spec, self._reporter.load, self._progress(now)),)))]
+
+    def _count_end(self, cause: EndCause) -> None:
+        if self._drain and cause is EndCause.KILLED:
+            self._drain.killed += 1
+
+    def _progress(self, now: Instant) -> DrainProgress | None:
+        if (drain := self._drain) is None:
+            return None
+        left_s = None if drain.kill_at is None else max(0.0, drain.kill_at - now)
+        return DrainProgress(drain.reason, drain.message, left_s, drain.requeued, drain.revoked, drain.killed)
+
+    # Routing
+
+    def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
+        match message:
+            case m.Request(request=request):
+                homed = m.Request(replace(request, home=self.spec.name), message.age_s)
+                return self.cluster.on_request(link, homed, now, self._held_here(request.id))
+            case m.Forward():
+                self._reporter.owe(link).append(message.request.id)
+                admits = self._own_view.link and self.state is NodeState.ALIVE and (link == HEAD or not self._contended)
+                return self._counter.on_forward(link, message, bool(admits), now)
+            case m.Granted() | m.Failed():
+                return self.cluster.on_reply(link, message)
+            case m.Claim():
+                return self._counter.on_claim(link, message, now)
+            case m.Return():
+                return self._counter.on_return(message.lease_id, None, now)
+            case m.Rejected():
+                self.cluster.on_rejected(link, message.lease_id)
+            case m.Cancel():
+                return self.cluster.on_cancel(link, message, self._held_here(message.lease_id))
+            case m.Withdraw():
+                return self._counter.on_withdraw(link, message, now)
+            case m.Retire():
+                return self._counter.on_retire(link, message.holder)
+            case m.Ask():
+                return self._on_ask(Asker(link, message.number), message.message, now)
+            case m.Status():
+                self._peers.on_status(link, message)
+            case m.Hello():
+                welcome = m.Welcome(self._head_address, "", self._peers.addresses())
+                return [Send(link, m.refuse_protocol(message.protocol) or welcome)]
+            case _ if link == HEAD:
+                return self._handle_head(message, now)
+            case m.Poll():
+                self._reporter.owe(link)
+        return []
+
+    def _handle_head(self, message: m.Message, now: Instant) -> list[Effect]:
+        match message:
+            case m.Peers():
+                self._peers.on_peers(message)
+            case m.Contended():
+                self._contended = message.contended
+            case m.Poll():
+                self._reporter.on_head_poll(HEAD, message.number)
+            case m.Answer():
+                return [*self._relay.on_answer(HEAD, message)]
+            case m.Recall():
+                lease = self.local.granted(message.lease_id)
+                if lease and not lease.revoked_for and lease.request.kind is LeaseKind.EXECUTOR:
+                    return self._counter.revoke(lease, RevokeCause.RECALL, None, now)
+            case m.Registered():
+                effects = self._finish(self._on_registered(message, now), now)
+                return effects + self._report_now(now)
+        return []
+
+    def _on_registered(self, message: m.Registered, now: Instant) -> list[Effect]:
+        self._has_head = True
+        self.cluster.set_head(HEAD)
+        # Not before: the head may have a mark for this name.
+        self.cluster.view.set_link(self._own_view, _SELF)
+        if message.mark in (None, self._mark):
+            return []
+        if message.mark is Mark.MAINTENANCE:
+            return self._accept_drain(m.Drain("", message=message.message), now)
+        if self._drain and self._drain.reason is not DrainReason.MAINTENANCE:
+            self._mark = message.mark or Mark.NONE
+            return []
+        effects = self._uncordon(now)
+        return effects + self._cordon() if message.mark is Mark.CORDON else effects
+
+    def _on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
+        is_from_head = asker.link == HEAD
+        match message:
+            case m.Drain() | m.Cordon() | m.Uncordon() if message.node in ("", self.spec.name):
+                return self._on_order(asker, message, now)
+            case m.Renew() if is_from_head or self._counter.knows(message.lease_id):
+                return [asker.answer(self._counter.on_renew(message.lease_id, now))]
+            case m.Return() if is_from_head or self._counter.knows(message.lease_id):
+                return self._counter.on_return(message.lease_id, asker, now)
+            case m.Cancel():
+                return [*self._handle(asker.link, message, now), asker.answer(m.Done())]
+            case _ if self._has_head and not is_from_head:
+                return [self._relay.pass_on(asker, message, HEAD)]
+            case _:
+                return [asker.answer(self._no_head())]
+
+    def _finish(self, effects: list[Effect], now: Instant) -> list[Effect]:
+        """Delivers what the two managers say to each other, and leaves what is for the shell."""
+        done: list[Effect] = []
+        todo = deque(effects)
+        while todo:
+            for effect in self._counter.translate(todo.popleft()):
+                if isinstance(effect, Send) and effect.link == _SELF:
+                    todo += self._handle(_SELF, effect.message, now)
+                else:
+                    done.append(effect)
+        return done
+
+    def _refresh(self) -> None:
+        load = self._reporter.refresh(self.state, self._contended)
+        self.cluster.on_load(self._own_view, load, self._reporter.take_settled(_SELF))
+
+    def _report(self, now: Instant) -> list[Effect]:
+        return self._reporter.report(self._reports_to, self._mark, self._progress(now), now)
+
+    def _report_now(self, now: Instant) -> list[Effect]:
+        self._refresh()
+        if self._reports_to:
+            self._reporter.owe(HEAD)
+        return self._report(now)
+
+    def _held_here(self, lease_id: str) -> Link:
+        return _SELF if self._counter.knows(lease_id) else ""
+
+    def _no_head(self) -> m.Refused:
+        return m.Refused(ErrorCode.UNAVAILABLE, f"node {self.spec.name} cannot reach the head at {self._head_address}")

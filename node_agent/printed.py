@@ -1,0 +1,80 @@
+"""Collects what a worker prints, in whole lines."""
+
+import asyncio
+import os
+import select
+from collections.abc import Callable
+
+from lease_core import limits
+from lease_core.messages import Output
+
+_READ_BYTES = 64 * limits.KIB
+# A line that is still unfinished after this long, such as a progress bar, is sent as it is.
+_UNFINISHED_S = 0.2
+
+
+class Printed:
+    def __init__(self, stdout: int, stderr: int, send: Callable[[Output], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._send = send
+        self._stderr = stderr
+        self._unfinished = {stdout: b"", stderr: b""}
+        self._timer: asyncio.TimerHandle | None = None
+        self._watched = select.poll()
+        for fd in self._unfinished:
+            os.set_blocking(fd, False)
+            self._watched.register(fd, select.POLLIN)
+        self.resume()
+
+    def pause(self) -> None:
+        for fd in self._unfinished:
+            self._loop.remove_reader(fd)
+
+    def resume(self) -> None:
+        for fd in self._unfinished:
+            self._loop.add_reader(fd, self._read, fd)
+
+    def catch_up(self) -> None:
+        """Sends all that has been printed, so that it gets to the client ahead of the call's result."""
+        # One read empties a pipe. More could go on for ever, as the worker may still be printing.
+        for fd, _ in self._watched.poll(0):
+            self._read(fd)
+        if self._timer:
+            self._send_unfinished()
+
+    def close(self) -> None:
+        self.catch_up()
+        for fd in list(self._unfinished):
+            self._close(fd)
+
+    def _read(self, fd: int) -> None:
+        try:
+            data = os.read(fd, _READ_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            self._send_unfinished()
+            self._close(fd)
+            return
+        text = self._unfinished[fd] + data
+        end = text.rfind(b"\n") + 1 if len(text) < limits.CHUNK_BYTES else len(text)
+        self._unfinished[fd] = text[end:]
+        if end < len(text) and not self._timer:
+            self._timer = self._loop.call_later(_UNFINISHED_S, self._send_unfinished)
+        if end:
+            self._send(Output(fd == self._stderr, text[:end]))
+
+    def _send_unfinished(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        for fd, text in self._unfinished.items():
+            if text:
+                self._unfinished[fd] = b""
+                self._send(Output(fd == self._stderr, text))
+
+    def _close(self, fd: int) -> None:
+        self._loop.remove_reader(fd)
+        self._watched.unregister(fd)
+        del self._unfinished[fd]
+        os.close(fd)

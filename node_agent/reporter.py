@@ -1,0 +1,93 @@
+"""Tells the head, and the peers that have forwarded something, how the node stands."""
+
+from dataclasses import replace
+
+from lease_core import limits
+from lease_core.effects import Effect, Link, Send
+from lease_core.leases import Instant, LeaseInfo
+from lease_core.messages import Status
+from lease_core.nodes import DrainProgress, Mark, NodeLoad, NodeSpec, NodeState
+from local_mgr.lease import Lease
+from local_mgr.manager import LocalLeaseManager
+
+# While nothing waits for the node, the head needs its changes no sooner than this.
+_LAZY_S = 0.05
+
+
+class Reporter:
+    def __init__(self, spec: NodeSpec, local: LocalLeaseManager) -> None:
+        self._spec = spec
+        self._local = local
+        self.load = NodeLoad(0, NodeState.ALIVE, spec.total)
+        self._ledger_version = local.ledger.version
+        # Links that are owed a status, each with the forwarded requests to name in it.
+        self._owed: dict[Link, list[str]] = {}
+        self._poll = 0
+        self._sent = self.load
+        self._sent_at: Instant = 0.0
+
+    def refresh(self, state: NodeState, contended: bool) -> NodeLoad:
+        ledger, load = self._local.ledger, self.load
+        if ledger.version != self._ledger_version or state is not load.state or contended != load.contended:
+            self._ledger_version = ledger.version
+            self.load = NodeLoad(load.version + 1, state, ledger.unspoken_for(), contended)
+        return self.load
+
+    def owe(self, link: Link) -> list[str]:
+        return self._owed.setdefault(link, [])
+
+    def on_head_poll(self, head: Link, number: int) -> None:
+        self._poll = number
+        self.owe(head)
+
+    def take_settled(self, link: Link) -> list[str]:
+        return self._owed.pop(link, [])
+
+    def whole(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
+        """For a head that knows nothing of the node."""
+        self._local.ledger.take_changed()
+        self._poll = 0
+        leases = tuple(self._info(lease, now) for lease in self._local.ledger)
+        return replace(self._to_head(mark, drain, now), leases=leases)
+
+    def report(self, head: Link, mark: Mark, drain: DrainProgress | None, now: Instant) -> list[Effect]:
+        """`head` is empty while there is no link to it."""
+        effects: list[Effect] = []
+        ledger = self._local.ledger
+        if not head:
+            ledger.take_changed()
+        elif head in self._owed or self._is_due(now):
+            changed = [(lease_id, ledger.get(lease_id)) for lease_id in ledger.take_changed()]
+            status = replace(
+                self._to_head(mark, drain, now),
+                settled=tuple(self.take_settled(head)),
+                leases=tuple(self._info(lease, now) for _, lease in changed if lease),
+                ended=tuple(lease_id for lease_id, lease in changed if lease is None),
+            )
+            effects.append(Send(head, status))
+        for link, settled in self._owed.items():
+            effects.append(Send(link, Status(self._spec.name, self._spec.incarnation, self.load, tuple(settled))))
+        self._owed.clear()
+        return effects
+
+    def _is_due(self, now: Instant) -> bool:
+        if self.load is self._sent:
+            return now >= self._sent_at + limits.HEARTBEAT_S
+        return self.load.contended or self.load.state is not self._sent.state or now >= self._sent_at + _LAZY_S
+
+    def _to_head(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
+        self._sent, self._sent_at = self.load, now
+        return Status(self._spec.name, self._spec.incarnation, self.load, mark=mark, drain=drain, poll=self._poll)
+
+    def _info(self, lease: Lease, now: Instant) -> LeaseInfo:
+        request = lease.request
+        return LeaseInfo(
+            id=lease.id,
+            state=lease.state,
+            node=self._spec.name,
+            account=request.account,
+            kind=request.kind,
+            demand=request.shape.demand,
+            gpu_ids=self._local.gpu_ids(lease),
+            age_s=now - lease.since,
+        )

@@ -1,0 +1,135 @@
+"""Starts workers through the template, and reports when each one's process tree is gone."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+
+import structlog
+
+from node_agent.worker import tree
+
+_RETRY_SEND_S = 0.002
+
+
+class Tree:
+    """One shim and all below it."""
+
+    def __init__(self, control: socket.socket, on_gone: Callable[["Tree"], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._control = control
+        self._on_gone = on_gone
+        self._said = b""
+        control.setblocking(False)
+        self._loop.add_reader(control.fileno(), self._read)
+
+    @property
+    def shim_pid(self) -> int | None:
+        return int(self._said.split()[0]) if self._said else None
+
+    def fate(self) -> str:
+        """How the worker ended, to follow 'it'."""
+        words = self._said.split()
+        if len(words) < 2:
+            return "was killed" if words else "could not be forked"
+        code = int(words[1])
+        if code >= 0:
+            return f"exited with code {code}"
+        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        return f"was killed by {name}" + (" (perhaps for lack of memory)" if -code == signal.SIGKILL else "")
+
+    def kill(self) -> None:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
+    def _read(self) -> None:
+        try:
+            data = self._control.recv(256)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._said += data
+        if not data:
+            self._loop.remove_reader(self._control.fileno())
+            self._control.close()
+            self._on_gone(self)
+
+
+class Spawner:
+    def __init__(self) -> None:
+        """Call it before gRPC starts, so that the template boots meanwhile."""
+        tree.become_subreaper()
+        self._loop = asyncio.get_running_loop()
+        self._trees: set[Tree] = set()
+        self._unsent: deque[list[int]] = deque()
+        # Whether a template has died. Its shims are then this process's children, and so are their orphans.
+        self._has_orphans = False
+        self._start_template()
+
+    async def ready(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(await self._loop.sock_recv(self._requests, 16))
+        return False
+
+    def spawn(self, fds: list[int], on_gone: Callable[[Tree], None]) -> Tree:
+        """Takes over the worker's descriptors, unless it raises."""
+        ours, theirs = socket.socketpair()
+
+        def gone(ended: Tree) -> None:
+            self._trees.discard(ended)
+            self._sweep()
+            on_gone(ended)
+
+        spawned = Tree(ours, gone)
+        self._trees.add(spawned)
+        self._unsent.append([theirs.detach(), *fds])
+        if len(self._unsent) == 1:
+            self._send_requests()
+        return spawned
+
+    def close(self) -> None:
+        """Returns once nothing that the agent started is left."""
+        self._requests.close()
+        tree.kill_children()
+
+    def _start_template(self) -> None:
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests.setblocking(False)
+        with theirs:
+            # subprocess uses vfork, which unlike fork is safe beside gRPC's threads.
+            self._template = subprocess.Popen(
+                [sys.executable, "-P", "-m", "node_agent.worker.template", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def _send_requests(self) -> None:
+        if self._template.poll() is not None:
+            structlog.get_logger().warning("the worker template died; starting another", code=self._template.returncode)
+            self._has_orphans = True
+            self._requests.close()
+            self._start_template()
+        while self._unsent:
+            try:
+                socket.send_fds(self._requests, [b"w"], self._unsent[0])
+            except BlockingIOError:
+                self._loop.call_later(_RETRY_SEND_S, self._send_requests)
+                return
+            except OSError:
+                # Closing the descriptors makes it a worker that failed to start.
+                pass
+            for fd in self._unsent.popleft():
+                os.close(fd)
+
+    def _sweep(self) -> None:
+        """Does for a dead template's shims what it would have done."""
+        if self._has_orphans or self._template.poll() is not None:
+            tree.kill_children(spared={self._template.pid, *(alive.shim_pid or 0 for alive in self._trees)})

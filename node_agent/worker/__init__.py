@@ -1,0 +1,1 @@
+"""What runs in the template, the shims and the workers. None of it imports gRPC, so all may fork."""

@@ -1,0 +1,32 @@
+"""What an agent and a worker say on their socket pair."""
+
+import struct
+from typing import NamedTuple
+
+# Kind, first call number, count of calls or of results, length of what follows.
+HEADER = struct.Struct("<BQII")
+
+# To the worker. CALLS with a count of 0 is a piece, and the batch goes on in the next frame.
+BIND, CALLS = 1, 2
+# To the agent. The last PIECE of a large result has a count of 1.
+READY, RESULTS, PIECE = 3, 4, 5
+
+# The template is sent these descriptors for each worker.
+FDS = ("control", "data", "page", "stdout", "stderr")
+
+
+class Binding(NamedTuple):
+    """Starts a lease on a worker. It goes as JSON."""
+
+    node: str
+    lease_id: str
+    gpu_ids: list[str]
+    # Added to the lease's call numbers in the shared page, where they must rise from lease to lease.
+    base: int
+    env: dict[str, str]
+    address: str
+    token: str
+
+
+def frame(kind: int, payload: bytes = b"", first: int = 0, count: int = 0) -> bytes:
+    return HEADER.pack(kind, first, count, len(payload)) + payload

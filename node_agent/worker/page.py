@@ -1,0 +1,102 @@
+"""A small piece of memory that a worker shares with its agent.
+
+Through it the agent learns which call was running at a crash, and stops further calls from starting,
+with no help from a worker that may be holding the GIL. Short calls leave their results in it too:
+they then cost no write each, and yet none is stuck behind a long call or lost in a crash.
+"""
+
+import mmap
+import os
+from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
+
+_SIZE_BYTES = 64 * 1024
+_HEADER_BYTES = 64
+_STARTED, _VOID_THROUGH, _FILLED, _COUNT, _REVOKED, _KILL_AT_NS = range(6)
+CAPACITY_BYTES = _SIZE_BYTES - _HEADER_BYTES
+
+
+def create() -> int:
+    fd = os.memfd_create("leaselet-page")
+    os.ftruncate(fd, _SIZE_BYTES)
+    return fd
+
+
+class Page:
+    """The lock is a file lock, which the kernel frees when its holder is killed."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._memory = mmap.mmap(fd, _SIZE_BYTES)
+        self._words = memoryview(self._memory)[:_HEADER_BYTES].cast("q")
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+        os.close(self._fd)
+
+    @property
+    def started(self) -> int:
+        return self._words[_STARTED]
+
+    @property
+    def has_results(self) -> bool:
+        return self._words[_COUNT] > 0
+
+    # The worker's side
+
+    def begin(self, number: int, last_result: bytes) -> bool:
+        """Leaves the last call's result, if any, and says whether this call may start."""
+        words = self._words
+        lockf(self._fd, LOCK_EX)
+        if last_result:
+            at = _HEADER_BYTES + words[_FILLED]
+            self._memory[at : at + len(last_result)] = last_result
+            words[_FILLED] += len(last_result)
+            words[_COUNT] += 1
+        may_start = number > words[_VOID_THROUGH]
+        if may_start:
+            words[_STARTED] = number
+        lockf(self._fd, LOCK_UN)
+        return may_start
+
+    def is_revoked(self) -> bool:
+        return bool(self._words[_REVOKED])
+
+    def kill_at(self) -> float | None:
+        return self._words[_KILL_AT_NS] / 1e9 or None
+
+    # The agent's side. It never waits for the lock, which a stopped worker could hold for ever.
+
+    def void_unstarted(self, through: int) -> int | None:
+        """Bars the calls up to a number from starting, and gives the last that did. None: try again."""
+        if not self._try_lock():
+            return None
+        self._words[_VOID_THROUGH] = through
+        started = self._words[_STARTED]
+        lockf(self._fd, LOCK_UN)
+        return started
+
+    def set_notice(self, is_revoked: bool, kill_at: float | None) -> None:
+        # Both processes read the same monotonic clock.
+        self._words[_KILL_AT_NS] = min(int((kill_at or 0) * 1e9), 2**63 - 1)
+        self._words[_REVOKED] = is_revoked
+
+    # Both sides
+
+    def take_results(self, *, wait: bool) -> tuple[int, bytes]:
+        if wait:
+            lockf(self._fd, LOCK_EX)
+        elif not self._try_lock():
+            return 0, b""
+        words = self._words
+        taken = words[_COUNT], self._memory[_HEADER_BYTES : _HEADER_BYTES + words[_FILLED]]
+        words[_COUNT] = words[_FILLED] = 0
+        lockf(self._fd, LOCK_UN)
+        return taken
+
+    def _try_lock(self) -> bool:
+        try:
+            lockf(self._fd, LOCK_EX | LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True

@@ -1,0 +1,56 @@
+"""The process above each worker. It runs no user code, so it can always end what is below it."""
+
+import contextlib
+import os
+import select
+import signal
+import traceback
+from typing import NoReturn
+
+from node_agent.worker import main, tree
+
+
+def run(control: int, data: int, page: int, stdout: int, stderr: int) -> None:
+    """Writes its pid to `control`, and later the worker's exit code if the worker ended by itself.
+
+    The agent closes its end of `control`, or dies, to have the tree killed.
+    """
+    signal.set_wakeup_fd(-1)
+    tree.close_all_but([control, data, page, stdout, stderr])
+    tree.become_subreaper()
+    tree.set_name("leaselet-shim")
+    os.write(control, b"%d\n" % os.getpid())
+    worker = os.fork()
+    if worker == 0:
+        _become_worker(data, page, stdout, stderr)
+    tree.close_all_but([control])
+    child_ended = tree.watch_children()
+    watched = select.poll()
+    watched.register(control, select.POLLIN)
+    watched.register(child_ended, select.POLLIN)
+    try:
+        while (code := tree.reap().get(worker)) is None:
+            if any(fd == control for fd, _ in watched.poll()):
+                return
+            os.read(child_ended, 4096)
+        with contextlib.suppress(OSError):
+            os.write(control, b"%d\n" % code)
+    finally:
+        tree.kill_children()
+
+
+def _become_worker(data: int, page: int, stdout: int, stderr: int) -> NoReturn:
+    try:
+        tree.die_with_parent()
+        # So that a call which signals its own process group hits nothing else.
+        os.setsid()
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        tree.close_all_but([data, page])
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        main.serve(data, page)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)

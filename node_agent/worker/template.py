@@ -1,0 +1,76 @@
+"""The warm process that workers are forked from. The agent cannot fork, as it has gRPC running."""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+
+from node_agent.worker import frames, shim, tree
+
+
+def serve(requests: socket.socket) -> None:
+    """Forks a shim for each set of descriptors that arrives, until the agent closes the socket or dies.
+
+    It holds each shim's control socket open until the shim, and all that it left behind, is gone. The
+    agent takes the end of that socket as proof, even if the shim itself was killed.
+    """
+    tree.become_subreaper()
+    tree.set_name("leaselet-templ")
+    # A service manager signals every process of the unit at once, but the drain is the agent's to run.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+    child_ended = tree.watch_children()
+    watched = select.poll()
+    watched.register(requests, select.POLLIN)
+    watched.register(child_ended, select.POLLIN)
+    controls: dict[int, int] = {}
+    # Or each worker's first collection would copy every page that it shares.
+    gc.freeze()
+    with contextlib.suppress(ConnectionError):
+        requests.send(b"ready")
+        while True:
+            for fd, _ in watched.poll():
+                if fd == child_ended:
+                    os.read(child_ended, 4096)
+                    _clean_up(controls)
+                elif not _fork_shim(requests, controls):
+                    return
+
+
+def _fork_shim(requests: socket.socket, controls: dict[int, int]) -> bool:
+    message, fds, _, _ = socket.recv_fds(requests, 16, len(frames.FDS))
+    # If it fails, the agent sees the control socket close.
+    with contextlib.suppress(OSError):
+        if len(fds) == len(frames.FDS):
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    shim.run(*fds)
+                    os._exit(0)
+                except BaseException:
+                    traceback.print_exc()
+                    os._exit(1)
+            controls[pid] = fds.pop(0)
+    for fd in fds:
+        os.close(fd)
+    return bool(message)
+
+
+def _clean_up(controls: dict[int, int]) -> None:
+    ended = tree.reap()
+    closing = [controls.pop(pid) for pid in ended if pid in controls]
+    if any(ended.values()):
+        tree.kill_children(spared=controls)
+    for control in closing:
+        os.close(control)
+
+
+if __name__ == "__main__":
+    try:
+        serve(socket.socket(fileno=int(sys.argv[1])))
+    finally:
+        tree.kill_children()

@@ -1,0 +1,89 @@
+"""Ends whole process trees.
+
+A subreaper inherits every orphan below it, whatever session or group that has moved to. So killing
+its children until it has none leaves nothing, which a process group or PDEATHSIG cannot promise.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+from collections.abc import Container
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def _call_prctl(option: int, value: object) -> None:
+    if _prctl(option, value, ctypes.c_ulong(0), ctypes.c_ulong(0), ctypes.c_ulong(0)):
+        raise OSError(ctypes.get_errno(), f"prctl({option}): {os.strerror(ctypes.get_errno())}")
+
+
+def become_subreaper() -> None:
+    _call_prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def die_with_parent() -> None:
+    _call_prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def set_name(name: str) -> None:
+    """For `top` and `ps -e`, where forks would otherwise all look alike."""
+    _call_prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
+
+
+def children() -> list[int]:
+    own = os.getpid()
+    with contextlib.suppress(FileNotFoundError):
+        pids: list[int] = []
+        for thread in os.listdir("/proc/self/task"):
+            with open(f"/proc/self/task/{thread}/children") as listing:
+                pids += map(int, listing.read().split())
+        return pids
+    # Some kernels are built without those files.
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent_of(name) == own]
+
+
+def kill_children(spared: Container[int] = ()) -> None:
+    """Returns once they and their descendants are gone. An unreaped child's pid cannot be reused."""
+    while doomed := [pid for pid in children() if pid not in spared]:
+        for pid in doomed:
+            # One that has changed its user can only be waited for.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def reap() -> dict[int, int]:
+    """The children that have ended, each with its exit code, or minus its signal."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return ended
+
+
+def watch_children() -> int:
+    """A descriptor that turns readable when a child ends."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return readable
+
+
+def close_all_but(kept: list[int]) -> None:
+    low = 3
+    for fd in sorted(kept):
+        os.closerange(low, fd)
+        low = fd + 1
+    os.closerange(low, os.sysconf("SC_OPEN_MAX"))
+
+
+def _parent_of(pid: str) -> int | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return int(stat.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None

@@ -1,0 +1,113 @@
+"""Carries out what the local manager decides about workers, and tells it what becomes of them."""
+
+import asyncio
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+
+from cluster_mgr.service.outbox import Outbox
+from lease_core.effects import Effect
+from lease_core.launch import AgentLaunch
+from lease_core.resources import UNIT
+from local_mgr.effects import AttachWorker
+from node_agent.node import Node
+from node_agent.relay import Relay
+from node_agent.spawner import Spawner, Tree
+from node_agent.worker import page
+from node_agent.worker.frames import Binding
+
+# Each of these libraries would otherwise start a thread for every core of the machine, in every worker.
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+)
+
+
+class Workers:
+    def __init__(
+        self, node: Node, spawner: Spawner, launch: AgentLaunch, apply: Callable[[Iterable[Effect]], None]
+    ) -> None:
+        self._node = node
+        self._spawner = spawner
+        self._launch = launch
+        self._apply = apply
+        self._trees: dict[str, Tree] = {}
+        self.relays: dict[str, Relay] = {}
+        self.by_lease: dict[str, Relay] = {}
+
+    def start(self, worker: str) -> None:
+        try:
+            self._spawn(worker)
+        except OSError as error:
+            detail = f"could not be set up: {error.strerror}"
+            asyncio.get_running_loop().call_soon(self._report_exit, worker, detail, 0)
+
+    def stop(self, worker: str) -> None:
+        if worker in self._trees:
+            self._trees[worker].kill()
+
+    def attach(self, order: AttachWorker, outbox: Outbox) -> None:
+        relay, spec = self.relays[order.worker], self._node.spec
+        self.by_lease.pop(relay.lease_id, None)
+        self.by_lease[order.lease_id] = relay
+        env = self._environment(order)
+        relay.attach(
+            Binding(spec.name, order.lease_id, list(order.gpu_ids), 0, env, spec.address, self._launch.token), outbox
+        )
+
+    def _environment(self, order: AttachWorker) -> dict[str, str]:
+        env = dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(order.cpus / UNIT))))
+        if self._launch.private:
+            env = {name: value for name, value in env.items() if name not in os.environ}
+        else:
+            spec = self._node.spec
+            env |= {"LEASELET_NODE": spec.name, "LEASELET_ADDRESS": spec.address, "LEASELET_TOKEN": self._launch.token}
+        env |= order.env
+        if order.gpu_ids or not self._launch.private:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpu_ids)
+        return env
+
+    def _spawn(self, worker: str) -> None:
+        node = self._node
+
+        def on_ready() -> None:
+            self._apply(node.on_worker_started(worker, time.monotonic()))
+
+        def on_halted(busy: bool, used: bool) -> None:
+            self._apply(node.on_calls_halted(worker, busy, used, time.monotonic()))
+
+        def on_gone(tree: Tree) -> None:
+            del self._trees[worker]
+            relay = self.relays.pop(worker)
+            if self.by_lease.get(relay.lease_id) is relay:
+                del self.by_lease[relay.lease_id]
+            self._report_exit(worker, tree.fate(), relay.close())
+
+        with ExitStack() as on_failure:
+
+            def owned(*fds: int) -> tuple[int, ...]:
+                for fd in fds:
+                    on_failure.callback(os.close, fd)
+                return fds
+
+            data, their_data = owned(*(end.detach() for end in socket.socketpair()))
+            (shared,) = owned(page.create())
+            (their_shared,) = owned(os.dup(shared))
+            stdout, their_stdout = owned(*os.pipe())
+            stderr, their_stderr = owned(*os.pipe())
+            mapped = page.Page(shared)
+            self._trees[worker] = self._spawner.spawn([their_data, their_shared, their_stdout, their_stderr], on_gone)
+            on_failure.pop_all()
+        self.relays[worker] = Relay(socket.socket(fileno=data), mapped, stdout, stderr, on_ready, on_halted)
+
+    def _report_exit(self, worker: str, detail: str, last_started: int) -> None:
+        self._apply(self._node.on_worker_exited(worker, detail, last_started, time.monotonic()))
