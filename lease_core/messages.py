@@ -78,6 +78,14 @@ class Welcome:
 
 
 @dataclass(frozen=True, slots=True)
+class Shortcut:
+    """Comes before the Welcome, for a client on the agent's machine: a Unix socket, and what to send first on it."""
+
+    name: str
+    ticket: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Register:
     """An agent joins or rejoins, with its whole ledger."""
 
@@ -331,7 +339,7 @@ class Explanation:
 
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
-    | Hello | Welcome | Register | Registered | Goodbye | Refused
+    | Hello | Welcome | Shortcut | Register | Registered | Goodbye | Refused
     | Request | Cancel | Forward | Withdraw | Granted | Failed | Rejected
     | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Recall
     | Status | Poll | Peers | Contended

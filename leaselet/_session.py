@@ -15,13 +15,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from lease_core import limits
-from lease_core.addresses import machine_id
 from lease_core.effects import CloseLink, Effect, Send
 from lease_core.errors import ClusterUnavailable, WorkerLost
-from lease_core.messages import Hello, Message, Refused, Welcome
+from lease_core.messages import Message, Refused, Welcome
 from leaselet import _at_exit
 from leaselet._link import StreamLink
 from leaselet._settler import Settler
+from leaselet.dispatch.calls import Dial
 from leaselet.dispatch.router import Holder, Router
 
 _TICK_S = 0.025
@@ -95,7 +95,6 @@ class Session:
         return link
 
     def _greet(self, link: StreamLink, replies: SimpleQueue[Message]) -> Welcome:
-        link.put(Hello(machine=machine_id()))
         reply: Message | None = None
         try:
             with contextlib.suppress(Empty):
@@ -211,12 +210,12 @@ class Session:
     def _carry_out(self, effects: list[Effect]) -> None:
         for effect in effects:
             if isinstance(effect, Send):
-                link = self._links.get(effect.link)
-                if link is None and isinstance(effect.message, Hello) and not self.closed:
-                    link = self._links[effect.link] = self._dial(effect.link)
-                if link:
+                if link := self._links.get(effect.link):
                     link.put(effect.message)
                     self._last_link = link
+            elif isinstance(effect, Dial):
+                if not self.closed:
+                    self._links[effect.address] = self._dial(effect.address)
             elif isinstance(effect, CloseLink):
                 if link := self._links.pop(effect.link, None):
                     link.close()

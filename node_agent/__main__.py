@@ -36,6 +36,7 @@ async def _serve(launch: AgentLaunch, spawner: Spawner) -> None:
     structlog.contextvars.bind_contextvars(node=spec.name)
     agent = Agent(Node(spec, launch.head, Random()), spawner, launch)
     stopped = _handle_signals(agent, launch)
+    await agent.shortcuts.listen()
     await server.start(agent)
     if not await spawner.ready():
         raise StartupError("the worker template failed to start; its error is above")

@@ -21,6 +21,7 @@ from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from local_mgr.effects import AttachWorker, HaltCalls, StartWorker, StopWorker, WarnWorker
 from node_agent.node import HEAD, Exit, Node
 from node_agent.peers import peer_address
+from node_agent.shortcuts import Shortcuts
 from node_agent.spawner import Spawner
 from node_agent.workers import Workers
 
@@ -33,6 +34,7 @@ class Agent(Host):
     def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch) -> None:
         super().__init__(node)
         self.joined = asyncio.Event()
+        self.shortcuts = Shortcuts(self)
         self._node = node
         self._launch = launch
         self._workers = Workers(node, spawner, launch, self.apply)
@@ -53,6 +55,8 @@ class Agent(Host):
                 self._refusal = message
             self.close_link(link, self.links[link])
         else:
+            if message == m.Hello(m.PROTOCOL, self._node.spec.machine):
+                self.shortcuts.offer(link, self.links[link])
             super().receive(link, message)
             if isinstance(message, m.Registered):
                 structlog.get_logger().info(

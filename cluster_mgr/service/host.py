@@ -99,7 +99,7 @@ class Host:
             with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
                 while messages := await outbox.take():
                     for envelope in codec.envelopes(messages):
-                        await write(envelope)
+                        await (outbox.shortcut or write)(envelope)
         finally:
             reader.cancel()
             self.close_link(link, outbox)

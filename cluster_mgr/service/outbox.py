@@ -1,11 +1,12 @@
 """What waits to be written to one link."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from lease_core import limits
 from lease_core.messages import Message
 from lease_core.rpc.codec import weight_bytes
+from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 
 class Outbox:
@@ -13,6 +14,9 @@ class Outbox:
 
     def __init__(self) -> None:
         self.is_closed = False
+        # Once set, it is written to in place of the link's stream.
+        self.shortcut: Callable[[Envelope], Awaitable[None]] | None = None
+        self._on_end: list[Callable[[], object]] = []
         self._messages: list[Message] = []
         self._size_bytes = 0
         self._waiter: asyncio.Future[None] | None = None
@@ -32,11 +36,16 @@ class Outbox:
     def when_room(self, callback: Callable[[], None]) -> None:
         self._on_room.append(callback)
 
+    def when_ended(self, callback: Callable[[], object]) -> None:
+        self._on_end.append(callback)
+
     def close(self) -> None:
         """What has been put can still be taken."""
         self.is_closed = True
         self._wake()
         self._make_room()
+        while self._on_end:
+            self._on_end.pop()()
 
     async def take(self) -> list[Message]:
         """All that there is, waiting if there is none. Empty once closed."""

@@ -66,6 +66,13 @@ class Fail(Effect):
 
 
 @dataclass(frozen=True, slots=True)
+class Dial(Effect):
+    """Opens a link. What is sent on it meanwhile waits."""
+
+    address: str
+
+
+@dataclass(frozen=True, slots=True)
 class Print(Effect):
     output: Output
 

@@ -12,7 +12,7 @@ from lease_core.effects import CloseLink, Effect, Link, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest
-from leaselet.dispatch.calls import Print
+from leaselet.dispatch.calls import Dial, Print
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
 # Failures in a row before the user is told: one or two are just a node going away.
@@ -56,7 +56,7 @@ class _LinkState:
 
 
 class Router:
-    """Links are named by address. Sending on one that is not open dials it."""
+    """Links are named by address."""
 
     def __init__(self, owner: str, address: str, welcome: m.Welcome, now: Instant) -> None:
         self.effects: list[Effect] = []
@@ -250,7 +250,7 @@ class Router:
     def _open(self, link: Link, now: Instant) -> _LinkState:
         if link not in self._links:
             self._links[link] = _LinkState(now)
-            self.effects.append(Send(link, m.Hello()))
+            self.effects.append(Dial(link))
         return self._links[link]
 
     def _tell_home(self, message: m.Message) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 _ROUND_TRIPS_S = 1.5
 
@@ -39,6 +40,13 @@ def leaselet(workers: int) -> Iterator[System]:
 
 
 @contextlib.contextmanager
+def leaselet_remote(workers: int) -> Iterator[System]:
+    """A client that says it is on another machine, so that its calls travel by gRPC."""
+    with mock.patch("lease_core.addresses.machine_id", return_value="elsewhere"), leaselet(workers) as system:
+        yield system
+
+
+@contextlib.contextmanager
 def process_pool(workers: int) -> Iterator[System]:
     with ProcessPoolExecutor(workers) as pool:
         yield _executor(pool, 20_000)
@@ -61,7 +69,13 @@ def dask(workers: int) -> Iterator[System]:
         yield System(lambda: client.submit(nothing, pure=False), lambda f: f.result(), client.gather, 1500)
 
 
-SYSTEMS = {"Leaselet": leaselet, "Ray": ray, "Dask": dask, "ProcessPoolExecutor": process_pool}
+SYSTEMS = {
+    "Leaselet": leaselet,
+    "Leaselet by gRPC": leaselet_remote,
+    "Ray": ray,
+    "Dask": dask,
+    "ProcessPoolExecutor": process_pool,
+}
 
 
 def calls_per_s(system: System, calls: int) -> float:

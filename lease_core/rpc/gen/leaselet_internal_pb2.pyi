@@ -60,6 +60,7 @@ class Message(_message.Message):
     REGISTERED_FIELD_NUMBER: _builtins.int
     GOODBYE_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
+    SHORTCUT_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     FORWARD_FIELD_NUMBER: _builtins.int
@@ -114,6 +115,8 @@ class Message(_message.Message):
     def goodbye(self) -> Global___Goodbye: ...
     @_builtins.property
     def refused(self) -> Global___Refused: ...
+    @_builtins.property
+    def shortcut(self) -> Global___Shortcut: ...
     @_builtins.property
     def request(self) -> Global___Request: ...
     @_builtins.property
@@ -192,6 +195,7 @@ class Message(_message.Message):
         registered: Global___Registered | None = ...,
         goodbye: Global___Goodbye | None = ...,
         refused: Global___Refused | None = ...,
+        shortcut: Global___Shortcut | None = ...,
         request: Global___Request | None = ...,
         cancel: Global___Cancel | None = ...,
         forward: Global___Forward | None = ...,
@@ -225,11 +229,11 @@ class Message(_message.Message):
         why: Global___Why | None = ...,
         explanation: Global___Explanation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -840,6 +844,28 @@ class Welcome(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Welcome: _TypeAlias = Welcome  # noqa: Y015
+
+@_typing.final
+class Shortcut(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    ticket: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        ticket: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shortcut: _TypeAlias = Shortcut  # noqa: Y015
 
 @_typing.final
 class Register(_message.Message):

@@ -1,0 +1,81 @@
+import os
+import sys
+import textwrap
+
+import pytest
+
+import leaselet
+from tests.processes import Gate, Program, is_alive, processes_of, wait_for
+from tests.sim.cluster import Cluster
+
+
+@pytest.fixture(autouse=True)
+def _own_home(monkeypatch, tmp_path):
+    """No test may find, or touch, a cluster of the person who runs it."""
+    for name in [name for name in os.environ if name.startswith("LEASELET_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("LEASELET_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def sim():
+    """A head on a simulated network. Every ledger is checked after every step."""
+    return Cluster()
+
+
+@pytest.fixture
+def start():
+    """Starts LocalClusters, and checks that closing them leaves no process."""
+    clusters = []
+
+    def start(*args, **kwargs):
+        clusters.append(leaselet.LocalCluster(*args, **kwargs))
+        return clusters[-1]
+
+    yield start
+    for cluster in clusters:
+        processes = processes_of(cluster)
+        cluster.close()
+        assert not list(filter(is_alive, processes))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """For tests that leave the nodes as they found them."""
+    with leaselet.LocalCluster(nodes=2, cpus=2, gpus=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with cluster.client() as client:
+        wait_for(lambda: not client.leases())
+        yield client
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Starts Python source as a program of its own."""
+    started = []
+
+    def script(source, *args, env=None, python=sys.executable):
+        path = tmp_path / f"script{len(started)}.py"
+        path.write_text(textwrap.dedent(source))
+        started.append(Program([python, path, *args], env))
+        return started[-1]
+
+    yield script
+    for program in started:
+        program.stop()
+
+
+def pytest_configure():
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+    settings.load_profile("seeded")

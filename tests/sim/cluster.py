@@ -1,0 +1,235 @@
+"""A head and agents on the simulated network, with pretend workers."""
+
+import itertools
+from random import Random
+
+from cluster_mgr.coordinator import Coordinator
+from lease_core import messages as m
+from lease_core.effects import Send
+from lease_core.leases import OCCUPYING, Account, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
+from lease_core.nodes import DrainReason, NodeSpec
+from lease_core.resources import UNIT, Demand, Room, custom_amounts
+from local_mgr import effects as e
+from node_agent.node import HEAD, Exit, Node
+from node_agent.peers import peer_address
+from tests.sim.network import Host, Network
+
+
+def room(cpus=1, gpus=0, memory=2**34, slots=64, resources=None):
+    return Room(round(cpus * UNIT), (UNIT,) * gpus, memory, slots, custom_amounts(resources))
+
+
+def request(
+    id, cpus=1, gpus=0, memory=None, resources=None, labels=None, strategy="hybrid", node="", python="", **rest
+):
+    selectors = tuple(sorted((labels or {}).items()))
+    shape = Shape(Demand.of(cpus, gpus, memory, resources), selectors, Strategy(strategy), node, python)
+    account = Account(rest.pop("user", "user"), rest.pop("owner", "owner"), rest.pop("holder", ""))
+    kind = LeaseKind.EXECUTOR if account.holder else LeaseKind.RAW
+    return LeaseRequest(id, shape, account, kind, reuse_worker=bool(account.holder), **rest)
+
+
+def check_ledger(ledger):
+    """Works the free room out afresh from the leases' states."""
+    held = [lease for lease in ledger if lease.state in OCCUPYING]
+    expected = ledger.total
+    for lease in held:
+        expected = expected.take(lease.request.shape.demand, lease.devices)
+    lent = sum(lease.lent_cpus for lease in held)
+    assert ledger.free == Room(expected.cpus + lent, expected.gpus, expected.memory, expected.slots, expected.custom)
+    assert min((*expected.gpus, expected.memory, *dict(expected.custom).values())) >= 0, "overcommitted"
+
+
+class AgentHost(Host):
+    def __init__(self, net, spec, random):
+        super().__init__(net, spec.address, Node(spec, "head", random))
+        self.name = spec.name
+        # While set, workers do not come up, so that a test can catch a lease in `starting`.
+        self.holds_starts = False
+        self.starting = []
+        self.workers = set()
+        # Workers that are in the middle of a call.
+        self.busy = set()
+        self.fetching = set()
+        self.has_exited = False
+        self.join()
+
+    @property
+    def leases(self):
+        return {lease.id: lease.state.value for lease in self.machine.local.ledger}
+
+    def join(self):
+        self.dial(HEAD, "head")
+        self.apply(self.machine.on_head_dialled(self.net.now))
+
+    def event(self, name, *args):
+        self.apply(getattr(self.machine, name)(*args, self.net.now))
+
+    def start_workers(self):
+        self.holds_starts = False
+        while self.starting:
+            self.event("on_worker_started", self.starting.pop(0))
+        self.net.run()
+
+    def finish_fetches(self):
+        while self.fetching:
+            self.event("on_inputs_fetched", self.fetching.pop())
+        self.net.run()
+
+    def worker_of(self, lease_id):
+        return self.machine.local.ledger.get(lease_id).worker
+
+    def finish_call(self, lease_id):
+        self.busy.remove(self.worker_of(lease_id))
+        self.event("on_calls_halted", self.worker_of(lease_id), False, True)
+        self.net.run()
+
+    def receive(self, link, message):
+        if isinstance(message, (m.Goodbye, m.Refused)):
+            self.on_closed(self.ends[link])
+        else:
+            super().receive(link, message)
+
+    def link_closed(self, link):
+        super().link_closed(link)
+        if link == HEAD and not self.has_exited:
+            self.later(self.join, 0.5)
+
+    def carry_out(self, effect):
+        match effect:
+            case Send(link=link) if link not in self.ends and peer_address(link):
+                self.dial(link, peer_address(link))
+                super().carry_out(effect)
+            case e.StartWorker(worker=worker):
+                self.workers.add(worker)
+                if self.holds_starts:
+                    self.starting.append(worker)
+                else:
+                    self.later(lambda: self.event("on_worker_started", worker), self.net.delay())
+            case e.StopWorker(worker=worker):
+                self.later(lambda: self.end_worker(worker), self.net.delay())
+            case e.HaltCalls(worker=worker):
+                self.later(lambda: self.event("on_calls_halted", worker, worker in self.busy, True))
+            case e.FetchInputs():
+                self.fetching.add(effect.lease_id)
+            case e.CancelFetch():
+                self.fetching.remove(effect.lease_id)
+            case e.AttachWorker() | e.WarnWorker():
+                pass
+            case Exit():
+                self.has_exited = True
+                self.later(self.kill)
+            case _:
+                super().carry_out(effect)
+
+    def end_worker(self, worker, detail="was killed"):
+        if worker in self.workers:
+            self.workers.remove(worker)
+            self.busy.discard(worker)
+            self.event("on_worker_exited", worker, detail, 0)
+
+
+class Caller(Host):
+    """A client that does only what the test tells it to, and keeps all that it is sent."""
+
+    def __init__(self, net, address, home):
+        super().__init__(net, address, None)
+        self.home = home
+        self.inbox = []
+
+    def receive(self, link, message):
+        self.inbox.append(message)
+
+    def link_closed(self, link):
+        pass
+
+    def advance(self):
+        return []
+
+    def send(self, message, to=None):
+        to = to or self.home
+        if to not in self.ends:
+            self.dial(to, to)
+        self.ends[to].send(message)
+        self.net.run()
+
+    def request(self, id, to=None, **options):
+        self.send(m.Request(request(id, **options)), to)
+
+    def take(self, id, **options):
+        """Requests and claims a lease, and says which node granted it."""
+        self.request(id, **options)
+        return self.claim(id)
+
+    def claim(self, id):
+        (grant,) = self.replies(id)
+        self.send(m.Claim(id), grant.address)
+        return grant.node
+
+    def give_back(self, id):
+        self.send(m.Return(id), self.replies(id)[0].address)
+
+    def ask(self, message, to="head"):
+        self.send(m.Ask(len(self.inbox), message), to)
+        return [answer.message for answer in self.of_kind(m.Answer)][-1]
+
+    def of_kind(self, kind, id=None):
+        return [
+            message for message in self.inbox if isinstance(message, kind) and (id is None or message.lease_id == id)
+        ]
+
+    def replies(self, id):
+        return self.of_kind(m.Granted | m.Failed, id)
+
+    def granted_on(self, id):
+        return [grant.node for grant in self.of_kind(m.Granted, id)]
+
+
+class Cluster:
+    agent_type = AgentHost
+
+    def __init__(self, net=None, seed=0):
+        self.net = net or Network()
+        self.net.after_step = self.check
+        self.agents = {}
+        self._random = Random(seed)
+        self._numbers = itertools.count(1)
+        self.start_head()
+        self.operator = self.client()
+
+    def start_head(self):
+        self.head = Host(self.net, "head", Coordinator(Random(self._random.random()), self.net.now))
+
+    def add(self, name, labels=None, python="3.11", **sizes):
+        total = room(**sizes)
+        gpu_ids, pairs = tuple(map(str, range(len(total.gpus)))), tuple(sorted((labels or {}).items()))
+        spec = NodeSpec(name, f"{name}#{next(self._numbers)}", name, total, gpu_ids, pairs, python)
+        self.agents[name] = self.agent_type(self.net, spec, Random(self._random.random()))
+        self.net.run()
+        return self.agents[name]
+
+    def client(self, home="head"):
+        return Caller(self.net, f"client{next(self._numbers)}", home)
+
+    def run(self, seconds=0.0):
+        self.net.run(seconds)
+
+    def drain(self, name, reason="maintenance", deadline_s=None, to="head"):
+        answer = self.operator.ask(m.Drain(name, DrainReason(reason), deadline_s), to)
+        return answer.nodes[0] if isinstance(answer, m.NodeList) else answer
+
+    def node(self, name):
+        return self.operator.ask(m.ListNodes((name,))).nodes[0]
+
+    def why(self, id):
+        return self.operator.ask(m.Why(id)).text
+
+    def queued(self):
+        return [info.id for info in self.operator.ask(m.ListLeases()).leases if info.state is LeaseState.QUEUED]
+
+    def held(self):
+        return {name: len(agent.leases) for name, agent in self.agents.items()}
+
+    def check(self):
+        for agent in self.agents.values():
+            check_ledger(agent.machine.local.ledger)

@@ -1,0 +1,146 @@
+"""A clock and a network, for running the production state machines with no I/O."""
+
+import heapq
+import itertools
+
+from lease_core.effects import CloseLink, Log, Send
+
+TICK_S = 0.05
+
+
+class Network:
+    def __init__(self, delay=lambda: 0.0):
+        self.now = 1000.0
+        self.hosts = {}
+        self.delay = delay
+        self.transcript = []
+        self.after_step = lambda: None
+        self._events = []
+        self._order = itertools.count()
+
+    def at(self, time, action):
+        heapq.heappush(self._events, (time, next(self._order), action))
+
+    def soon(self, action, after_s=0.0):
+        self.at(self.now + after_s, action)
+
+    def note(self, *words):
+        self.transcript.append((self.now, words))
+
+    def story(self, last=200):
+        return "\n".join(f"{time - 1000:9.4f} " + " ".join(map(str, words)) for time, words in self.transcript[-last:])
+
+    def run(self, seconds=0.0):
+        until = self.now + seconds
+        while self._events and self._events[0][0] <= until:
+            time, _, action = heapq.heappop(self._events)
+            self.now = max(self.now, time)
+            action()
+            self.after_step()
+        self.now = until
+
+
+class End:
+    """One end of a link. Like gRPC, a link keeps its order and loses nothing, until it breaks."""
+
+    def __init__(self, host, link):
+        self.host, self.link = host, link
+        self.other = None
+        self.is_open = True
+        self._clear_at = 0.0
+
+    def send(self, message):
+        self._carry(lambda other: other.host.deliver(other, message))
+
+    def close(self):
+        if self.is_open:
+            self.is_open = False
+            self._carry(lambda other: other.host.on_closed(other))
+
+    def _carry(self, action):
+        net = self.host.net
+        self._clear_at = max(self._clear_at, net.now + net.delay())
+        if other := self.other:
+            net.at(self._clear_at, lambda: other.is_open and self.other is other and action(other))
+
+
+class Host:
+    """Stands where a process's shell does."""
+
+    def __init__(self, net, address, machine):
+        self.net, self.address, self.machine = net, address, machine
+        self.ends = {}
+        self.is_alive = True
+        self._numbers = itertools.count(1)
+        self._pass_is_due = False
+        net.hosts[address] = self
+        self.later(self._tick, TICK_S)
+
+    def later(self, action, after_s=0.0):
+        self.net.soon(lambda: self.is_alive and action(), after_s)
+
+    def dial(self, link, address):
+        end = self.ends[link] = End(self, link)
+        other = self.net.hosts.get(address)
+        if other and other.is_alive:
+            name = f"in {next(other._numbers)}"
+            end.other = other.ends[name] = End(other, name)
+            end.other.other = end
+        else:
+            self.later(lambda: self.on_closed(end), self.net.delay())
+
+    def deliver(self, end, message):
+        self.net.note(end.other.host.address, "->", self.address, message)
+        self.receive(end.link, message)
+
+    def receive(self, link, message):
+        self.apply(self.machine.on_message(link, message, self.net.now))
+
+    def on_closed(self, end):
+        if self.ends.get(end.link) is end:
+            self.net.note(self.address, "sees closed:", end.link)
+            del self.ends[end.link]
+            end.close()
+            self.link_closed(end.link)
+
+    def link_closed(self, link):
+        self.apply(self.machine.on_link_closed(link, self.net.now))
+
+    def apply(self, effects):
+        for effect in effects or ():
+            self.carry_out(effect)
+        if not self._pass_is_due:
+            self._pass_is_due = True
+            self.later(self._run_pass)
+
+    def carry_out(self, effect):
+        match effect:
+            case Send():
+                if end := self.ends.get(effect.link):
+                    end.send(effect.message)
+            case CloseLink():
+                if end := self.ends.get(effect.link):
+                    self.later(lambda: self.on_closed(end))
+            case Log():
+                self.net.note(self.address, "logs", effect.event, effect.fields)
+            case _:
+                raise AssertionError(f"unexpected effect {effect}")
+
+    def kill(self):
+        self.net.note(self.address, "dies")
+        self.is_alive = False
+        for end in self.ends.values():
+            end.close()
+        self.ends.clear()
+
+    def advance(self):
+        return self.machine.advance(self.net.now)
+
+    def _run_pass(self):
+        self._pass_is_due = False
+        for effect in self.advance():
+            self.carry_out(effect)
+
+    def _tick(self):
+        self.apply(())
+        self.later(self._tick, TICK_S)
