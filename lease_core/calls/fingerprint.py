@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from lease_core.calls.pickling import CachedFunction, global_names, main_globals, main_name
+from lease_core.calls.pickling import PICKLE_CACHE, CachedFunction, global_names, main_globals, main_name
 
 # The objects that a pickle is made from. While all are the very same, so is the pickle.
 Fingerprint = list[object]
@@ -91,6 +91,8 @@ def _add_contents(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
     if isinstance(obj, type):
         _add(obj.__bases__, parts, seen)
         for name, value in vars(obj).items():
+            if name == PICKLE_CACHE:
+                continue
             # What dataclasses, enums, ABCs and slots keep here is set once, when the class is made.
             is_machinery = (name[0] == name[-1] == "_") or name in ("_abc_impl", "_field_defaults")
             if (is_machinery and type(value) is not FunctionType) or hasattr(type(value), "__objclass__"):

@@ -23,6 +23,8 @@ from lease_core.quantities import format_size
 
 PROTOCOL = 5
 CachedFunction: Any = type(functools.cache(len))
+# What pickle leaves on a class once it has pickled an instance. It must not count as a change.
+PICKLE_CACHE = "__slotnames__"
 _NAMED = (FunctionType, type, CachedFunction)
 _SCALARS = frozenset({type(None), bool, int, float})
 _SHORT = 64 * limits.KIB
@@ -131,6 +133,8 @@ class CallPickler(_Pickler):
             make, (code, _, *rest), (attributes, slots), *tail = reduced
             self.reads.update(dict.fromkeys(global_names(code)))
             return make, (code, _SharedGlobals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
+        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            reduced[2][0].pop(PICKLE_CACHE, None)
         return reduced
 
 

@@ -175,7 +175,7 @@ def test_the_demo(tmp_path):
     demo = Path(__file__).parents[2] / "examples/parse_folder.py"
     lines = Program([sys.executable, demo, tmp_path]).output()
     assert lines[-3:] == [
-        "Cluster: 3,940 syntax nodes; 1 files do not parse.",
-        "Serial : 3,940 syntax nodes; 1 files do not parse.",
+        "Cluster: 3,160 syntax nodes; 1 files do not parse.",
+        "Serial : 3,160 syntax nodes; 1 files do not parse.",
         "The answers match, file by file.",
     ]

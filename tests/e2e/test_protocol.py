@@ -32,7 +32,9 @@ def test_a_client_generated_from_the_protos_alone(start, script, tmp_path):
         print(pb.NodeState.Name(head.DrainNode(drain, metadata=token).node.state))
         print(agent.RenewLease(renewal, metadata=token).revocation.cause)
         agent.ReturnLease(pb.ReturnLeaseRequest(lease_id="mine"), metadata=token)
-        print(pb.NodeState.Name(head.ListNodes(pb.ListNodesRequest(), metadata=token).nodes[0].state))
+        while (node := head.ListNodes(pb.ListNodesRequest(), metadata=token).nodes[0]).state == pb.NODE_STATE_DRAINING:
+            pass
+        print(pb.NodeState.Name(node.state))
         print([name for name in ("leaselet", "lease_core") if name in sys.modules])
     """
     lines = script(source, env=start(1, gpus=1).env).output()

@@ -255,10 +255,14 @@ def test_l5_a_dead_or_frozen_clients_running_queued_and_nested_work_goes(script,
     print(file=program.stdin, flush=True)
     assert program.line() == "running"
     wait_for(lambda: queued(observer) and len({lease.owner for lease in observer.leases()}) == 2)
+    trees = [process for node in cluster.nodes for process in tree_of(node.pid)]
+    workers = [process for process in trees if process.name() == "leaselet-worker"]
+    assert len(workers) >= 4
     program.send_signal(how)
     wait_for(lambda: not observer.leases())
     assert all(node.free == node.total for node in observer.nodes())
-    wait_for(lambda: [len(tree_of(node.pid)) for node in cluster.nodes] == [2, 2])
+    # Those that ran its code are gone. The raw lease's ran none, and may stay for others.
+    assert sum(map(is_alive, workers)) <= len(workers) - 3
 
 
 def test_importing_leaselet_or_asking_for_help_does_not_load_grpc(script):
