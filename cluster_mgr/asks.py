@@ -27,9 +27,9 @@ class AskRelay:
         self._open.setdefault(link, {})[self._passed] = asker, message
         return Send(link, Ask(self._passed, message))
 
-    def on_answer(self, link: Link, answer: Answer) -> list[Send]:
-        entry = self._open.get(link, {}).pop(answer.number, None)
-        return [entry[0].answer(answer.message)] if entry else []
+    def on_answer(self, link: Link, answer: Answer) -> tuple[Asker, Message] | None:
+        """Who asked, and what."""
+        return self._open.get(link, {}).pop(answer.number, None)
 
     def on_link_closed(self, link: Link) -> list[tuple[Asker, Message]]:
         """The asks that will now get no answer from there."""

@@ -1,10 +1,12 @@
 """The head as a state machine: a cluster manager with no node of its own, the registry and the planners."""
 
+from collections.abc import Iterable
 from itertools import islice
 from random import Random
 
 from cluster_mgr.asks import Asker
 from cluster_mgr.desk import Desk
+from cluster_mgr.durable import StoredNode
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.contention import Contention
@@ -20,8 +22,8 @@ from lease_core.nodes import NodeState
 
 
 class Coordinator:
-    def __init__(self, random: Random, now: Instant) -> None:
-        self.view = View(heeds_contention=False)
+    def __init__(self, random: Random, now: Instant, stored: Iterable[StoredNode] = ()) -> None:
+        self.view = View(is_heads=True)
         self.manager = ClusterLeaseManager(self.view, random)
         self.holdings = Holdings(self.manager.shares)
         self._registry = Registry(self.manager, self.holdings, now)
@@ -29,11 +31,20 @@ class Coordinator:
         self._contention = Contention(self.view, self.manager.line)
         self._infeasible = InfeasibleWatch(self.manager, now)
         self._desk = Desk(self.manager, self._registry, self.holdings, self._recaller)
+        for node in stored:
+            self._registry.restore(node, now)
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
+        return self._after_saves(self._handle(link, message, now))
+
+    def _after_saves(self, effects: list[Effect]) -> list[Effect]:
+        # First, as an answer among the effects may have to wait for them.
+        return self._registry.take_saves() + effects
+
+    def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
-            case m.Status() if node := self.view.by_link.get(link):
-                return self._registry.on_status(node, message, now)
+            case m.Status() if (node := self.view.by_link.get(link)) and node.name == message.node:
+                return _echo(link, message) + self._registry.on_status(node, message, now)
             case m.Request():
                 return self.manager.on_request(link, message, now, self._desk.link_holding(message.request.id))
             case m.Cancel():
@@ -43,11 +54,11 @@ class Coordinator:
             case m.Rejected():
                 self.manager.on_rejected(link, message.lease_id)
             case m.Ask(message=m.Cancel() as cancel):
-                return [*self.on_message(link, cancel, now), Asker(link, message.number).answer(m.Done())]
+                return [*self._handle(link, cancel, now), Asker(link, message.number).answer(m.Done())]
             case m.Ask():
                 return self._desk.on_ask(Asker(link, message.number), message.message, now)
             case m.Answer():
-                return [*self._desk.relay.on_answer(link, message)]
+                return self._desk.on_answer(link, message)
             case m.Hello():
                 return [Send(link, m.refuse_protocol(message.protocol) or self._welcome(message.machine))]
             case m.Register():
@@ -56,11 +67,11 @@ class Coordinator:
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         effects = self._registry.on_link_closed(link, now)
-        return effects + self.manager.on_link_closed(link) + self._desk.on_link_closed(link, now)
+        return self._after_saves(effects + self.manager.on_link_closed(link) + self._desk.on_link_closed(link, now))
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
-        return [
+        effects = [
             *self._registry.check_silence(now),
             *self._recaller.keep_promises(now),
             *self.manager.schedule(now),
@@ -70,18 +81,25 @@ class Coordinator:
             *self._registry.cells.feed(now),
             *self._desk.answer_polled(now),
         ]
+        return self._after_saves(effects)
 
     def _on_register(self, link: Link, message: m.Register, now: Instant) -> list[Effect]:
+        if link in self.view.by_link:
+            return []
         if refused := self._registry.refusal(message):
             return [Send(link, refused)]
         old = self.view.nodes.get(message.spec.name)
         # The agent has seen its old link break before the head has.
         effects: list[Effect] = [CloseLink(old.link)] if old and old.link else []
         self._contention.on_joined(message.spec.name)
-        return effects + self._registry.on_register(link, message, now)
+        return effects + _echo(link, message.status) + self._registry.on_register(link, message, now)
 
     def _welcome(self, machine: str) -> m.Welcome:
         specs = [node.spec for node in self.view.by_link.values() if node.load.state is NodeState.ALIVE]
         local = [spec for spec in specs if machine and spec.machine == machine]
         home = min(local, key=lambda spec: spec.name).address if local else ""
         return m.Welcome("", home, tuple(spec.address for spec in islice(specs, limits.MAX_PEERS)))
+
+
+def _echo(link: Link, status: m.Status) -> list[Effect]:
+    return [Send(link, m.Heard(status.stamp))] if status.stamp else []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cluster_mgr import explain
 from cluster_mgr.asks import Asker, AskRelay
+from cluster_mgr.durable import AnswerWhenSaved
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
@@ -15,9 +16,12 @@ from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
 from lease_core.leases import Instant, LeaseInfo, LeaseState
 from lease_core.names import unknown
+from lease_core.nodes import GONE, DrainReason
 
 # A node that takes longer is listed as it last reported.
 _POLL_TIMEOUT_S = 1.0
+
+Order = m.Drain | m.Cordon | m.Uncordon
 
 
 @dataclass(slots=True)
@@ -41,13 +45,17 @@ class Desk:
         self._holdings = holdings
         self._recaller = recaller
         self._pending: list[_Pending] = []
+        # For nodes that cannot be reached just now, and will soon be back or lost.
+        self._held_orders: list[tuple[Asker, Order]] = []
         self._polls = 0
-        self.relay = AskRelay()
+        self._relay = AskRelay()
 
     def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.Drain() | m.Cordon() | m.Uncordon():
-                return [self._order(asker, message, now)]
+                return self._order(asker, message, now)
+            case m.Durably():
+                return [AnswerWhenSaved(asker, message.message)]
             case m.Renew() | m.Return() if self.link_holding(message.lease_id):
                 return [self._answer(asker, message, now)]
             case m.ListNodes(names=names) if names:
@@ -57,12 +65,17 @@ class Desk:
             case _:
                 return self._poll(asker, message, self._nodes, now)
 
+    def on_answer(self, link: Link, answer: m.Answer) -> list[Effect]:
+        asked = self._relay.on_answer(link, answer)
+        return [_acknowledge(*asked, answer.message)] if asked else []
+
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
-        unanswered = self.relay.on_link_closed(link)
+        unanswered = self._relay.on_link_closed(link)
         return [effect for asker, message in unanswered for effect in self.on_ask(asker, message, now)]
 
     def answer_polled(self, now: Instant) -> list[Effect]:
-        effects: list[Effect] = []
+        held, self._held_orders = self._held_orders, []
+        effects = [effect for asker, order in held for effect in self._order(asker, order, now)]
         waiting, self._pending = self._pending, []
         for pending in waiting:
             while pending.awaited and self._registry.has_answered(pending.awaited[-1], pending.poll):
@@ -83,19 +96,22 @@ class Desk:
         self._pending.append(_Pending(asker, message, self._polls, awaited, now + _POLL_TIMEOUT_S))
         return [Send(self._nodes[name].link, m.Poll(self._polls)) for name in awaited]
 
-    def _order(self, asker: Asker, order: m.Drain | m.Cordon | m.Uncordon, now: Instant) -> Send:
+    def _order(self, asker: Asker, order: Order, now: Instant) -> list[Effect]:
         node = self._nodes.get(order.node)
         if node is None:
-            return asker.answer(self._unknown_node(order.node))
+            return [asker.answer(self._unknown_node(order.node))]
         if node.link:
-            return self.relay.pass_on(asker, order, node.link)
+            return [self._relay.pass_on(asker, order, node.link)]
+        if node.load.state not in GONE:
+            self._held_orders.append((asker, order))
+            return []
         self._registry.on_order(node.name, order)
-        return asker.answer(m.NodeList((self._registry.info(node.name, now),)))
+        return [_acknowledge(asker, order, m.NodeList((self._registry.info(node.name, now),)))]
 
     def _answer(self, asker: Asker, message: m.Message, now: Instant) -> Send:
         match message:
             case m.Renew() | m.Return() if link := self.link_holding(message.lease_id):
-                return self.relay.pass_on(asker, message, link)
+                return self._relay.pass_on(asker, message, link)
             case m.Renew() | m.Return() if held := self._holdings.find(message.lease_id):
                 return asker.answer(m.Refused(ErrorCode.UNAVAILABLE, f"node {held.info.node} is not answering"))
             case m.Renew():
@@ -144,6 +160,13 @@ class Desk:
 
     def _unknown_node(self, name: str) -> m.Refused:
         return m.Refused(ErrorCode.NOT_FOUND, unknown("node", name, self._nodes))
+
+
+def _acknowledge(asker: Asker, asked: m.Message, answer: m.Message) -> Effect:
+    """An order that leaves a mark is acknowledged only once the mark is stored."""
+    is_passing = isinstance(asked, m.Drain) and asked.reason is not DrainReason.MAINTENANCE
+    is_passing |= isinstance(asked, m.Cordon) and asked.until_exit
+    return AnswerWhenSaved(asker, answer) if isinstance(asked, Order) and not is_passing else asker.answer(answer)
 
 
 def _queued(ticket: Ticket, now: Instant) -> LeaseInfo:

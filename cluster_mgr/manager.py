@@ -1,5 +1,6 @@
 """Places requests on nodes, and sees each through to one final reply."""
 
+from collections import Counter
 from collections.abc import Iterable
 from random import Random
 
@@ -32,6 +33,7 @@ class ClusterLeaseManager:
         self._placer = Placer(view, random)
         self._head: Link = ""
         self._tickets_made = 0
+        self._open_by_owner: Counter[str] = Counter()
         self._sent: dict[Link, dict[str, Ticket]] = {}
         self._awaited: dict[Link, dict[str, Ticket]] = {}
         self._proposed: dict[tuple[str, str], LeaseRequest] = {}
@@ -59,6 +61,11 @@ class ClusterLeaseManager:
         effects: list[Effect] = []
         ticket = self.tickets.get(lease_id)
         if ticket is None:
+            owner = message.request.account.owner
+            if self._open_by_owner[owner] >= limits.MAX_WAITING_REQUESTS:
+                text = f"client {owner} has {limits.MAX_WAITING_REQUESTS:,} requests waiting, which is the limit"
+                return [Send(link, Failed(lease_id, ErrorCode.LIMIT_EXCEEDED, text))]
+            self._open_by_owner[owner] += 1
             self._tickets_made += 1
             ticket = self.tickets[lease_id] = Ticket(message.request, now - message.age_s, self._tickets_made)
             if holder := held_by or self._last_grantor(lease_id):
@@ -161,7 +168,9 @@ class ClusterLeaseManager:
     def place(self, ticket: Ticket, now: Instant) -> list[Effect]:
         """Forwards a ticket from the line to a node that has room, or does nothing."""
         request = ticket.request
-        node = self._placer.choose(request)
+        # With no head, fenced work would only be killed.
+        is_barred = request.shape.fenced and not self._head and not self.view.is_heads
+        node = None if is_barred else self._placer.choose(request)
         if node is None:
             return []
         self.view.propose(node, request.id, request.shape.demand)
@@ -174,6 +183,10 @@ class ClusterLeaseManager:
     def reply(self, ticket: Ticket, message: Granted | Failed) -> list[Effect]:
         """The one place where a ticket ends."""
         del self.tickets[ticket.id]
+        owner = ticket.request.account.owner
+        self._open_by_owner[owner] -= 1
+        if not self._open_by_owner[owner]:
+            del self._open_by_owner[owner]
         if ticket.sent_to:
             _discard(self._sent, ticket.sent_to, ticket.id)
         else:

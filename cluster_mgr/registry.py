@@ -4,6 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, replace
 
 from cluster_mgr.cells import Cells
+from cluster_mgr.durable import Save, StoredNode
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.view import NodeView
@@ -12,7 +13,7 @@ from lease_core.effects import CloseLink, Effect, Link, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.leases import Instant
 from lease_core.messages import Cordon, Drain, Refused, Register, Registered, Status, Uncordon, refuse_protocol
-from lease_core.nodes import GONE, DrainProgress, DrainReason, Mark, NodeInfo, NodeState
+from lease_core.nodes import GONE, DrainProgress, DrainReason, Mark, NodeInfo, NodeLoad, NodeSpec, NodeState
 from lease_core.resources import Room
 
 # A link that closes this long after the last heartbeat has timed out, and the agent may come back.
@@ -41,6 +42,35 @@ class Registry:
         self._records: dict[str, _Record] = {}
         self._gone: OrderedDict[str, None] = OrderedDict()
         self._checked_at = now
+        self._stored: dict[str, StoredNode] = {}
+        self._touched: dict[str, None] = {}
+
+    def restore(self, stored: StoredNode, now: Instant) -> None:
+        """A node that was there gets the usual time to be heard from before it is called lost."""
+        spec, is_gone = stored.spec, stored.state in GONE
+        drain = DrainProgress(DrainReason.MAINTENANCE, stored.message) if stored.mark is Mark.MAINTENANCE else None
+        self._records[spec.name] = _Record(now, stored.mark, stored.message, stored.mark_is_news, drain)
+        self._stored[spec.name] = stored
+        self._view.add(spec, NodeLoad(0, stored.state, _nothing_of(spec) if is_gone else spec.total), "")
+        if is_gone:
+            self._gone[spec.name] = None
+        else:
+            self._manager.shares.add_capacity(spec.total)
+
+    def take_saves(self) -> list[Effect]:
+        saves: list[Effect] = []
+        for name in self._touched:
+            node, record = self._view.nodes.get(name), self._records.get(name)
+            if node is None or record is None:
+                self._stored.pop(name, None)
+                saves.append(Save(name, None))
+                continue
+            stored = StoredNode(node.spec, node.load.state, record.mark, record.message, record.mark_is_news)
+            if self._stored.get(name) != stored:
+                self._stored[name] = stored
+                saves.append(Save(name, stored))
+        self._touched.clear()
+        return saves
 
     def info(self, name: str, now: Instant) -> NodeInfo:
         node, record = self._view.nodes[name], self._records[name]
@@ -83,6 +113,7 @@ class Registry:
 
     def on_status(self, node: NodeView, status: Status, now: Instant) -> list[Effect]:
         record, before = self._records[node.name], node.load
+        self._touched[node.name] = None
         record.heard_at, record.drain, record.polled = now, status.drain, status.poll
         if not record.mark_is_news or record.mark is status.mark:
             record.mark, record.mark_is_news = status.mark, False
@@ -120,6 +151,7 @@ class Registry:
             record.mark, record.message = Mark.MAINTENANCE, order.message
             record.drain = record.drain or DrainProgress(order.reason, order.message)
         record.mark_is_news = True
+        self._touched[name] = None
 
     def check_silence(self, now: Instant) -> list[Effect]:
         stalled_s = now - self._checked_at
@@ -140,12 +172,13 @@ class Registry:
     def _retire(self, node: NodeView, state: NodeState) -> list[Effect]:
         effects: list[Effect] = [CloseLink(node.link)] if node.link else []
         self._take_out(node)
-        nothing = Room(gpus=(0,) * len(node.spec.gpu_ids), custom=tuple((n, 0) for n, _ in node.spec.total.custom))
+        nothing = _nothing_of(node.spec)
         self._view.update(node, replace(node.load, version=node.load.version + 1, state=state, free=nothing))
-        self._gone[node.name] = None
+        self._gone[node.name] = self._touched[node.name] = None
         if len(self._gone) > limits.MAX_GONE_NODES:
             oldest = self._gone.popitem(last=False)[0]
             del self._records[oldest]
+            self._touched[oldest] = None
             self._view.remove(oldest)
         return [*effects, log(f"node {state}", node=node.name)]
 
@@ -155,3 +188,7 @@ class Registry:
         self.cells.leave(node.name)
         if node.load.state not in GONE:
             self._manager.shares.add_capacity(node.spec.total, -1)
+
+
+def _nothing_of(spec: NodeSpec) -> Room:
+    return Room(gpus=(0,) * len(spec.gpu_ids), custom=tuple((name, 0) for name, _ in spec.total.custom))

@@ -71,14 +71,15 @@ class Candidates:
 
 
 class View:
-    def __init__(self, *, heeds_contention: bool) -> None:
+    def __init__(self, *, is_heads: bool) -> None:
         self.nodes: dict[str, NodeView] = {}
         self.by_link: dict[Link, NodeView] = {}
         # Rises whenever a decision might come out differently.
         self.version = 0
         # Rises when the set of feasible nodes might have changed.
         self.membership = 0
-        self._heeds_contention = heeds_contention
+        # Only the head may place on a contended node.
+        self.is_heads = is_heads
         self._indexes: dict[Shape, Candidates] = {}
 
     def add(self, spec: NodeSpec, load: NodeLoad, link: Link) -> NodeView:
@@ -123,7 +124,7 @@ class View:
             self._touch(node.name)
 
     def takes_grants(self, node: NodeView) -> bool:
-        is_barred = self._heeds_contention and node.load.contended
+        is_barred = not self.is_heads and node.load.contended
         return bool(node.link) and node.load.state is NodeState.ALIVE and not is_barred
 
     def available(self, shape: Shape, name: str) -> NodeView | None:

@@ -1,5 +1,6 @@
 """Addresses as `host:port`, and who is on this machine."""
 
+import ipaddress
 import os
 import re
 import socket
@@ -28,6 +29,22 @@ def join_address(host: str, port: int) -> str:
 
 def check_address(what: str, address: object) -> str:
     return join_address(*split_address(what, address))
+
+
+def check_addresses(what: str, addresses: object) -> str:
+    """One address, or several with commas between, as the heads of one cluster are given."""
+    several = addresses.split(",") if isinstance(addresses, str) else addresses
+    if not isinstance(several, (list, tuple)) or not several:
+        raise TypeError(f"{what} must be a string or a list of them, not {addresses!r}")
+    return ",".join(check_address(what, address) for address in several)
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone, so that both ends of a connection agree."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_wildcard(host: str) -> bool:

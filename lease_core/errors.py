@@ -20,6 +20,14 @@ class WorkerLost(LeaseletError, BrokenProcessPool):
     """The call's worker or node died, and the call may not run again; or an initializer failed."""
 
 
+class OutOfMemory(LeaseletError):
+    """The call's worker, with all that it started, used more than the lease's `memory`."""
+
+
+class TimeLimitExceeded(LeaseletError):
+    """The call ran for longer than its `time_limit`."""
+
+
 class LeaseRevoked(LeaseletError):
     """The lease ended under a call that cannot move to another."""
 
@@ -59,6 +67,7 @@ class ErrorCode(StrEnum):
     LIMIT_EXCEEDED = "limit_exceeded"
     NOT_FOUND = "not_found"
     INVALID = "invalid"
+    STORE_FAILED = "store_failed"
 
     def error(self, message: str) -> Exception:
         return _ERRORS[self](message)
@@ -75,4 +84,5 @@ _ERRORS: dict[ErrorCode, type[Exception]] = {
     ErrorCode.LIMIT_EXCEEDED: LimitExceeded,
     ErrorCode.NOT_FOUND: NotFound,
     ErrorCode.INVALID: ValueError,
+    ErrorCode.STORE_FAILED: LeaseletError,
 }

@@ -37,12 +37,19 @@ class HeadLaunch(Launch):
     listen: str
     # Printed once the head serves, with {address} filled in.
     banner: str = ""
+    # A path or a PostgreSQL URL. None keeps nothing.
+    store: str | None = field(default=None, repr=False)
+    # A temporary folder, to remove if the parent dies without doing so.
+    scratch: str | None = None
+    # Whether this head has been active, and was deposed.
+    is_restart: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentLaunch(Launch):
     """What is None is detected. CPUs and custom resources are in 10,000ths."""
 
+    # One address, or several with commas.
     head: str
     name: str | None = None
     listen: str | None = None

@@ -65,6 +65,10 @@ class EndCause(StrEnum):
     # Revoked, and still there at the deadline.
     KILLED = "killed"
     CRASHED = "crashed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIME_LIMIT = "time_limit"
+    # Killed because the node had no word from the head.
+    FENCED = "fenced"
     # What a client concludes when its link to the node breaks.
     NODE_LOST = "node_lost"
 
@@ -79,6 +83,8 @@ class Shape:
     node: str = ""
     # major.minor, where the lease runs pickled functions: bytecode differs between them.
     python: str = ""
+    # Runs only while its node hears from the head.
+    fenced: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +110,8 @@ class LeaseRequest:
     ttl_s: float = limits.LEASE_TTL_S
     infeasible_after_s: float | None = limits.INFEASIBLE_AFTER_S
     inputs: tuple[str, ...] = ()
+    # For each call.
+    time_limit_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,13 @@ MAX_AMOUNT = 10**12
 MAX_MEMORY_BYTES = 1 << 60
 MAX_NODE_GPUS = 4096
 
+# An executor's or a lease's `env`, names and values together.
+MAX_ENV_BYTES = MIB
+# One client's requests that have had no reply, at one manager.
+MAX_WAITING_REQUESTS = 200_000
+# One field of a line in the head's or an agent's log.
+MAX_LOG_FIELD_CHARS = 8 * KIB
+
 MAX_PEERS = 64
 MAX_TOMBSTONES = 50_000
 # Nodes that have left or are lost, but still count as known.
@@ -33,6 +40,15 @@ LEASE_TTL_S = 10.0
 INFEASIBLE_AFTER_S = 10.0
 HEARTBEAT_S = 1.0
 NODE_SILENCE_S = 10.0
+# How long an agent keeps a link whose stream has broken. With the 6 s that it can take to notice, under a TTL.
+RESUME_S = 3.0
+# Fenced work is killed this long after the head last answered.
+FENCE_S = 8.0
+# And runs again no sooner than this after its client lost the node: an agent can take 6 s to notice
+# the same, and freeze just then.
+FENCED_RERUN_S = 15.0
+# A standby takes over when the active head has not renewed for this long.
+HEAD_TERM_S = 6.0
 SIGTERM_DEADLINE_S = 25.0
 CONNECT_TIMEOUT_S = 5.0
 JOIN_TIMEOUT_S = 3.0

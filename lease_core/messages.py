@@ -64,13 +64,30 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Hello:
+    """A client names its link, so that it can resume it after `received` of the agent's messages."""
+
     protocol: int = PROTOCOL
     machine: str = ""
+    session: str = ""
+    resumes: bool = False
+    received: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """An agent's first answer to a client, on each stream of a link."""
+
+    received: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ack:
+    received: int
 
 
 @dataclass(frozen=True, slots=True)
 class Welcome:
-    """Addresses for a client. An empty `head` or `home` is the one that it has just dialled."""
+    """Addresses for a client. `head` may be several, with commas. An empty one is the one that it has just dialled."""
 
     head: str
     home: str
@@ -79,7 +96,7 @@ class Welcome:
 
 @dataclass(frozen=True, slots=True)
 class Shortcut:
-    """Comes before the Welcome, for a client on the agent's machine: a Unix socket, and what to send first on it."""
+    """Comes with Resumed, for a client on the agent's machine: a Unix socket, and what to send first on it."""
 
     name: str
     ticket: bytes
@@ -104,7 +121,7 @@ class Registered:
 
 @dataclass(frozen=True, slots=True)
 class Goodbye:
-    """The agent is exiting. The other end hangs up, which shows that it has read all before this."""
+    """The link is not to be resumed. An exiting agent waits for the other end's, which shows that all was read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,6 +263,13 @@ class Status:
     mark: Mark = Mark.NONE
     drain: DrainProgress | None = None
     poll: int = 0
+    # The node's own clock, for the head to echo. 0 asks for no echo.
+    stamp: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Heard:
+    stamp: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,6 +304,13 @@ class Ask:
 @dataclass(frozen=True, slots=True)
 class Answer:
     number: int
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class Durably:
+    """Asks the head to answer with this message once all that it has been told is stored."""
+
     message: Message
 
 
@@ -339,13 +370,18 @@ class Explanation:
 
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
-    | Hello | Welcome | Shortcut | Register | Registered | Goodbye | Refused
+    | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
     | Request | Cancel | Forward | Withdraw | Granted | Failed | Rejected
     | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Recall
-    | Status | Poll | Peers | Contended
-    | Ask | Answer | Done | Drain | Cordon | Uncordon
+    | Status | Heard | Poll | Peers | Contended
+    | Ask | Answer | Durably | Done | Drain | Cordon | Uncordon
     | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation
 )  # fmt: skip
+
+
+def weight_bytes(message: Message) -> int:
+    """About what it takes to hold or send."""
+    return 256 + len(message.payload) if isinstance(message, (Calls, Results, Output)) else 256
 
 
 def refuse_protocol(theirs: int) -> Refused | None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
@@ -18,8 +18,8 @@ from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
 from leaselet._session import Session
 
 
-def connect(address: str | None = None, token: str | None = None) -> "Client":
-    """Connects to the head, or any agent, at `address`.
+def connect(address: str | Sequence[str] | None = None, token: str | None = None) -> "Client":
+    """Connects to the head, or any agent, at `address`. Standby heads go in a list, or with commas.
 
     What is not given comes from LEASELET_ADDRESS and LEASELET_TOKEN, or else from the cluster that
     `leaselet up` started. In a worker, it is the worker's own cluster.
@@ -30,12 +30,14 @@ def connect(address: str | None = None, token: str | None = None) -> "Client":
 class Client:
     """Safe to share between threads. Once connected, its work waits out a failure rather than fails."""
 
-    def __init__(self, address: str | None = None, token: str | None = None) -> None:
+    def __init__(self, address: str | Sequence[str] | None = None, token: str | None = None) -> None:
         address, token = _home.find_cluster(address, token)
         self.address: str = address
         self._session = Session(address, token)
+        # Long enough for a standby to take over.
+        patience_s = limits.HEAD_TERM_S + limits.CONNECT_TIMEOUT_S
         # A drain of the agent that was dialled works even with the head down.
-        self._control = Control([self._session.router.head, address], token, limits.CONNECT_TIMEOUT_S)
+        self._control = Control([*self._session.router.heads, *address.split(",")], self._session.security, patience_s)
         weakref.finalize(self, self._session.close_soon).atexit = False
 
     def executor(

@@ -11,10 +11,10 @@ from lease_core.errors import ClusterUnavailable
 from lease_core.names import check_choice, check_name, check_text
 from lease_core.nodes import DrainReason
 from lease_core.quantities import parse_duration
-from lease_core.rpc.auth import credentials
-from lease_core.rpc.channels import CLIENT_OPTIONS, interpret
+from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from lease_core.rpc.security import Security
 from leaselet._records import DrainRecord, LeaseRecord, NodeRecord, read_lease, read_node
 
 _Reply = TypeVar("_Reply")
@@ -26,14 +26,12 @@ _FIRST_POLL_S, _LAST_POLL_S = 0.005, 0.25
 
 
 class Control:
-    def __init__(self, addresses: Iterable[str], token: str, patience_s: float = 0.0) -> None:
-        """Each RPC tries the addresses in order, and goes on trying for `patience_s`."""
-        self._channels = {
-            address: grpc.insecure_channel(address, options=CLIENT_OPTIONS) for address in dict.fromkeys(addresses)
-        }
-        self._stubs = {address: LeaseletStub(channel) for address, channel in self._channels.items()}
-        self.address = next(iter(self._stubs))
-        self._metadata = credentials(token)
+    def __init__(self, addresses: Iterable[str], security: Security, patience_s: float = 0.0) -> None:
+        """Each RPC tries the addresses in turn, and goes on trying for `patience_s`."""
+        self._security = security
+        self._channels = {address: security.channel(address) for address in dict.fromkeys(addresses)}
+        # The one that last answered.
+        self.address = next(iter(self._channels))
         self._patience_s = patience_s
         self._is_closed = False
 
@@ -91,9 +89,11 @@ class Control:
         give_up_at = time.monotonic() + self._patience_s
         while not self._is_closed:
             unavailable: Exception | None = None
-            for address, stub in self._stubs.items():
+            for address in dict.fromkeys([self.address, *self._channels]):
                 try:
-                    return method(stub)(request, metadata=self._metadata, timeout=_TIMEOUT_S)
+                    reply = self._call_at(address, method, request)
+                    self.address = address
+                    return reply
                 except grpc.RpcError as failure:
                     code, text = interpret(failure.code(), failure.details(), address)
                 error = code.error(text)
@@ -104,3 +104,16 @@ class Control:
                 raise unavailable
             time.sleep(_RETRY_S)
         raise ClusterUnavailable("the client was closed")
+
+    def _call_at(self, address: str, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
+        def call() -> _Reply:
+            stub = LeaseletStub(self._channels[address])
+            return method(stub)(request, metadata=self._security.metadata, timeout=_TIMEOUT_S)
+
+        try:
+            return call()
+        except grpc.RpcError as failure:
+            if not self._security.try_otherwise(address, failure.details()):
+                raise
+        self._channels[address] = self._security.channel(address)
+        return call()

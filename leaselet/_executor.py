@@ -130,8 +130,8 @@ class Executor(concurrent.futures.Executor):
         request = options.request_for(session.id, f"{session.id}.{next(_numbers)}")
         idle_timeout_s = _LONG_IDLE_TIMEOUT_S if initializer or request.shape.demand.gpus else _IDLE_TIMEOUT_S
         settings = PoolSettings(
-            # A worker's count of calls is kept only as long as its lease.
-            request=replace(request, reuse_worker=max_tasks_per_child is None),
+            # A worker's count of calls, like its fence, is kept only as long as its lease.
+            request=replace(request, reuse_worker=max_tasks_per_child is None and not request.shape.fenced),
             env=options.env,
             max_workers=max_workers or math.inf,
             calls_per_worker=max_tasks_per_child or math.inf,

@@ -5,10 +5,11 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from lease_core.addresses import DEFAULT_PORT, LOOPBACK, check_address, join_address
+from lease_core.addresses import DEFAULT_PORT, LOOPBACK, check_address, check_addresses, join_address
 from lease_core.calls.context import running
 from lease_core.errors import AuthError, ClusterUnavailable, LeaseletError
 
@@ -62,13 +63,13 @@ def write_background(background: Background) -> None:
     draft.replace(background_path())
 
 
-def find_cluster(address: str | None, token: str | None) -> tuple[str, str]:
+def find_cluster(address: str | Sequence[str] | None, token: str | None) -> tuple[str, str]:
     if address is None and running.address:
         return running.address, running.token if token is None else check_token(token, "token")
     if address is not None:
-        address = check_address("address", address)
+        address = check_addresses("address", address)
     elif from_environment := os.environ.get("LEASELET_ADDRESS"):
-        address = check_address("LEASELET_ADDRESS", from_environment)
+        address = check_addresses("LEASELET_ADDRESS", from_environment)
     elif background := read_background():
         address = background.address
     elif token_path().exists():

@@ -1,83 +1,156 @@
-"""One link to an agent or the head, on gRPC's synchronous API.
-
-An event loop of our own would disturb the user's, and threads are as fast here.
-"""
+"""One link to an agent or the head. An agent's is resumed on a new stream if the old one breaks."""
 
 import contextlib
-import socket
+import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 
 import grpc
 
 from lease_core import addresses, limits
 from lease_core.errors import ErrorCode
-from lease_core.messages import Hello, Message, Refused, Shortcut
-from lease_core.rpc import codec
-from lease_core.rpc.auth import credentials
-from lease_core.rpc.channels import CLIENT_OPTIONS, interpret
-from lease_core.rpc.framing import Unframer, frame
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.journal import Journal
+from lease_core.messages import Ack, Goodbye, Hello, Message, Refused, Resumed, Shortcut
+from lease_core.rpc.channels import interpret
+from lease_core.rpc.security import Security
+from leaselet._stream import Stream, connect_shortcut
+
+_REDIAL_S = 0.05
+# A little less than the agent waits, since each end starts counting when it notices.
+_RESUME_S = limits.RESUME_S - 0.75
 
 
 class StreamLink:
-    """Opens with a Hello. An agent on this machine answers with a shortcut, which then carries all messages."""
-
     def __init__(
         self,
         address: str,
-        token: str,
+        security: Security,
         on_messages: Callable[["StreamLink", list[Message]], None],
         on_lost: Callable[["StreamLink", Refused], None],
     ) -> None:
         self.address = address
         # Whether the writing thread has nothing to do, and so could run an errand at once.
         self.is_idle = False
+        self.stream: Stream | None = None
+        self._security = security
         self._on_messages = on_messages
         self._on_lost = on_lost
-        self._queue: SimpleQueue[Message | Callable[[], None] | None] = SimpleQueue()
-        self._is_answered = threading.Event()
-        self._shortcut: socket.socket | None = None
-        self._channel = grpc.insecure_channel(address, options=CLIENT_OPTIONS)
-        self._call = LinksStub(self._channel).Open(self._outgoing(), metadata=credentials(token))
-        self._reader = threading.Thread(target=self._read, name=f"leaselet {address}", daemon=True)
-        self._shortcut_reader = threading.Thread(target=self._read_shortcut, name="leaselet shortcut", daemon=True)
+        self._session = secrets.token_hex(16)
+        self._queue: SimpleQueue[Message | Callable[[], object] | None] = SimpleQueue()
+        self._journal = Journal()
+        # Held from taking messages out of the queue until they are in the journal.
+        self._taking = threading.Lock()
+        self._is_resumable = False
+        self._replay: list[Message] = []
+        self._is_closed = False
+        self._reader = threading.Thread(target=self._run, name=f"leaselet {address}", daemon=True)
 
     def start(self) -> None:
         self._reader.start()
 
-    def put(self, item: Message | Callable[[], None]) -> None:
+    def put(self, item: Message | Callable[[], object]) -> None:
         """A message to send, or an errand for the writing thread."""
         self._queue.put(item)
 
     def close(self) -> None:
         """Hangs up once what has been put is sent."""
-        self.is_idle = False
+        self.is_idle, self._is_closed = False, True
+        self._queue.put(Goodbye())
         self._queue.put(None)
 
     def join(self, timeout_s: float) -> None:
         """Waits for the other end to hang up too, and then cuts the link."""
-        if threading.current_thread() not in (self._reader, self._shortcut_reader):
-            self._reader.join(timeout_s)
-        self._call.cancel()
+        self._is_closed = True
+        if self.stream and self.stream.is_read_by_this_thread:
+            # It ends by itself once this callback returns.
+            return
+        self._reader.join(timeout_s)
+        if self.stream:
+            self.stream.cancel()
 
-    def _outgoing(self) -> Iterator[Envelope]:
-        yield from codec.envelopes([Hello(machine=addresses.machine_id())])
-        # Or the first messages could be overtaken by later ones on the shortcut.
-        self._is_answered.wait()
+    def _run(self) -> None:
+        why = Refused(ErrorCode.UNAVAILABLE, f"{self.address} closed the connection")
+        try:
+            why, was_answered, details = self._run_stream(None)
+            if not was_answered and not self._is_closed and self._security.try_otherwise(self.address, details):
+                why, _, _ = self._run_stream(None)
+            shortcut_name, give_up_at = "", 0.0
+            was_answered = True
+            while self._is_resumable and not self._is_closed and self.stream:
+                if was_answered:
+                    shortcut_name, give_up_at = self.stream.shortcut_name, time.monotonic() + _RESUME_S
+                else:
+                    time.sleep(_REDIAL_S)
+                if time.monotonic() >= give_up_at or _has_died(shortcut_name):
+                    break
+                why, was_answered, _ = self._run_stream(give_up_at)
+        except RuntimeError as error:
+            why = Refused(ErrorCode.UNAVAILABLE, f"cannot open a stream to {self.address}: {error}")
+        finally:
+            self._on_lost(self, why)
+
+    def _run_stream(self, give_up_at: float | None) -> tuple[Refused, bool, str | None]:
+        """Says why it ended, whether the other end ever answered, and gRPC's own words."""
+        hello = Hello(
+            machine=addresses.machine_id(),
+            session=self._session,
+            resumes=self._is_resumable,
+            received=self._journal.received,
+        )
+        stream = self.stream = Stream(self.address, self._security, hello, self._outgoing)
+        opening: list[Message] = []
+        try:
+            with _cancelling(stream, give_up_at):
+                opening = stream.opening()
+            stream.run(self._on_opening(opening), self._deliver)
+        except grpc.RpcError as error:
+            return Refused(*interpret(error.code(), error.details(), self.address)), bool(opening), error.details()
+        finally:
+            stream.close()
+            # Gets the writer to let go, and has done by this thread whatever errand it was given.
+            self._queue.put(_nothing)
+            with self._taking:
+                self.is_idle = False
+            self._on_messages(self, [])
+        return Refused(ErrorCode.UNAVAILABLE, f"{self.address} closed the connection"), bool(opening), None
+
+    def _on_opening(self, opening: list[Message]) -> Shortcut | None:
+        match opening:
+            case [Resumed(received=received), *rest]:
+                self._is_resumable = True
+                self._replay = [Ack(self._journal.received), *self._journal.replay(received)]
+                return rest[0] if rest and isinstance(rest[0], Shortcut) else None
+            case _:
+                # The head's links are not resumed: the requests on one are simply repeated.
+                self._is_resumable, self._replay = False, []
+                self._on_messages(self, opening)
+                return None
+
+    def _deliver(self, messages: list[Message]) -> None:
+        if self._is_resumable:
+            for message in messages:
+                if type(message) is Ack:
+                    self._queue.put(partial(self._journal.on_ack, message.received))
+                elif ack := self._journal.on_received(message):
+                    self._queue.put(ack)
+        self._on_messages(self, messages)
+
+    def _outgoing(self, stream: Stream) -> Iterator[list[Message]]:
+        if not stream.is_over:
+            replay, self._replay = self._replay, []
+            yield replay
         is_open = True
         while is_open:
-            messages, is_open = self._take()
-            if self._shortcut is None:
-                yield from codec.envelopes(messages)
-                continue
-            try:
-                for envelope in codec.envelopes(messages):
-                    self._shortcut.sendall(frame(envelope))
-            except OSError:
-                return
+            with self._taking:
+                if stream.is_over:
+                    return
+                messages, is_open = self._take()
+                if self._is_resumable:
+                    self._journal.on_sent(messages)
+            yield messages
 
     def _take(self) -> tuple[list[Message], bool]:
         """Runs errands until the queue is empty, and gives its messages and whether the link stays open."""
@@ -92,50 +165,28 @@ class StreamLink:
             item = self._queue.get()
         return messages, False
 
-    def _read(self) -> None:
-        why = Refused(ErrorCode.UNAVAILABLE, f"{self.address} closed the connection")
-        try:
-            for envelope in self._call:
-                messages = codec.open_envelope(envelope)
-                if isinstance(messages[0], Shortcut):
-                    self._take_shortcut(messages[0])
-                    del messages[0]
-                self._is_answered.set()
-                if messages:
-                    self._on_messages(self, messages)
-        except grpc.RpcError as error:
-            why = Refused(*interpret(error.code(), error.details(), self.address))
-        finally:
-            self._is_answered.set()
-            self.close()
-            self._channel.close()
-            if self._shortcut:
-                # What has already arrived is still read.
-                self._shortcut.shutdown(socket.SHUT_RDWR)
-                self._shortcut_reader.join()
-                self._shortcut.close()
-            self._on_lost(self, why)
 
-    def _take_shortcut(self, offer: Shortcut) -> None:
-        shortcut = socket.socket(socket.AF_UNIX)
-        try:
-            shortcut.setblocking(True)
-            shortcut.connect(f"\0{offer.name}")
-            shortcut.sendall(offer.ticket)
-        except OSError:
-            # A sandbox may forbid it, and the stream will do.
-            shortcut.close()
-            return
-        self._shortcut = shortcut
-        self._shortcut_reader.start()
+def _nothing() -> None:
+    pass
 
-    def _read_shortcut(self) -> None:
-        assert self._shortcut
-        unframer, buffer = Unframer(), memoryview(bytearray(limits.CHUNK_BYTES))
-        try:
-            with contextlib.suppress(OSError):
-                while size := self._shortcut.recv_into(buffer):
-                    if messages := unframer.feed(buffer[:size]):
-                        self._on_messages(self, messages)
-        finally:
-            self._call.cancel()
+
+@contextlib.contextmanager
+def _cancelling(stream: Stream, at: float | None) -> Iterator[None]:
+    timer = threading.Timer(0 if at is None else at - time.monotonic(), stream.cancel)
+    timer.daemon = True
+    if at is not None:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _has_died(shortcut_name: str) -> bool:
+    """An agent on this machine that no longer has its socket need not be waited for."""
+    if not shortcut_name:
+        return False
+    probe = connect_shortcut(shortcut_name)
+    if probe:
+        probe.close()
+    return probe is None

@@ -6,9 +6,11 @@ import contextlib
 import itertools
 import os
 import signal
+import tempfile
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,14 +69,14 @@ class LocalNode:
 class LocalHead(LocalNode):
     """The head process of a `LocalCluster`."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        super().__init__("head", launcher.start_head())
-        self._launcher = launcher
+    def __init__(self, start: Callable[[], Child]) -> None:
+        super().__init__("head", start())
+        self._start = start
 
     def restart(self) -> None:
-        """Starts a new head on the same address, killing this one if it still runs."""
+        """Starts a new head on the same address and store, killing this one if it still runs."""
         self.kill()
-        self._child = self._launcher.start_head()
+        self._child = self._start()
         self._child.wait_until_ready()
 
 
@@ -82,7 +84,7 @@ class LocalCluster:
     """A head and agents, as processes that die with this one.
 
     Sizes are per node, and default to what the machine has. On a machine without GPUs, `gpus` makes
-    pretend devices. Logs are kept in `state_dir`, if it is given.
+    pretend devices. The head's store and the logs are kept in `state_dir`, if it is given.
     """
 
     def __init__(
@@ -117,7 +119,8 @@ class LocalCluster:
         #: Every node that was started, in order, also those that have since gone.
         self.nodes: list[LocalNode] = []
         try:
-            self.head = LocalHead(self._launcher)
+            store_folder = folder or Path(tempfile.mkdtemp(prefix="leaselet-"))
+            self.head = LocalHead(partial(self._launcher.start_head, store_folder, is_scratch=folder is None))
             self.nodes += [self._start_node(self._next_name(), sizes) for _ in range(count)]
             for child in self._launcher.children:
                 child.wait_until_ready()

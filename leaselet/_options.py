@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from lease_core import limits
 from lease_core.addresses import python_version
+from lease_core.errors import LimitExceeded
 from lease_core.labels import Pairs, check_selectors
 from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
 from lease_core.names import check_choice, check_name, check_text, printable, unknown
@@ -29,6 +30,8 @@ class LeaseOptions(TypedDict, total=False):
     prefer_node: str | None
     retries: int
     rerun: bool
+    fenced: bool
+    time_limit: float | str | None
     infeasible_after: float | str | None
     env: Mapping[str, str] | None
     cwd: str | os.PathLike[str] | None
@@ -63,21 +66,30 @@ def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
         strategy=check_choice("strategy", get("strategy", "hybrid"), Strategy),
         node=_optional_name("node", get("node")),
         python=python_version(),
+        fenced=_flag("fenced", get("fenced", False)),
     )
     prefer_node = _optional_name("prefer_node", get("prefer_node"))
     if shape.node and prefer_node:
         raise ValueError("give node or prefer_node, not both")
     patience_s = _optional_duration("infeasible_after", get("infeasible_after", limits.INFEASIBLE_AFTER_S))
-    if not isinstance(rerun := get("rerun", True), bool):
-        raise TypeError(f"rerun must be True or False, not {rerun!r}")
+    if (limit_s := _optional_duration("time_limit", get("time_limit"))) == 0:
+        raise ValueError("time_limit must be above 0; None is no limit")
     return Options(
-        request=LeaseRequest("", shape, Account("", ""), kind, prefer_node, infeasible_after_s=patience_s),
+        request=LeaseRequest(
+            "", shape, Account("", ""), kind, prefer_node, infeasible_after_s=patience_s, time_limit_s=limit_s
+        ),
         env=_environment(get("env")),
         cwd=_directory(get("cwd")),
         retries=check_count("retries", get("retries", 3)),
-        rerun=rerun,
+        rerun=_flag("rerun", get("rerun", True)),
         idle_timeout_s=_optional_duration("idle_timeout", get("idle_timeout")),
     )
+
+
+def _flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return value
 
 
 def _optional_name(what: str, value: object) -> str:
@@ -98,6 +110,8 @@ def _environment(env: object) -> Pairs:
         check_text(f"env[{name!r}]", value, _MAX_VARIABLE_CHARS - len(name))
         if not name or "=" in name or "\0" in name + value:
             raise ValueError(f"env cannot have {name!r}: names are not empty and have no '=', and nothing has a NUL")
+    if (size_bytes := sum(len(f"{name}={value}".encode()) for name, value in env.items())) > limits.MAX_ENV_BYTES:
+        raise LimitExceeded(f"env takes {size_bytes:,} bytes; the limit is {limits.MAX_ENV_BYTES:,}")
     if "CUDA_VISIBLE_DEVICES" in env:
         raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, as a lease sees the GPUs it was granted; use gpus=")
     return tuple(sorted(env.items()))

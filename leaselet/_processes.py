@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -120,6 +121,7 @@ class Launcher:
         self._log_folder = log_folder
         self._parent_pid = parent_pid
         self._pid = os.getpid()
+        self._scratch: Path | None = None
         # Bound but not listening, it keeps the port from others and still lets each head in turn have it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -128,8 +130,14 @@ class Launcher:
         if parent_pid is not None:
             _at_exit.register(_at_exit.Stage.STOP_CLUSTERS, self.close)
 
-    def start_head(self) -> Child:
-        return self._start("head", HeadLaunch(token=self.token, parent_pid=self._parent_pid, listen=self.address))
+    def start_head(self, folder: Path | None = None, is_scratch: bool = False) -> Child:
+        """Its store goes in the folder, or else in memory."""
+        self._scratch = folder if is_scratch else None
+        store, scratch = str(folder / "head.db") if folder else None, str(folder) if is_scratch else None
+        launch = HeadLaunch(
+            token=self.token, parent_pid=self._parent_pid, listen=self.address, store=store, scratch=scratch
+        )
+        return self._start("head", launch)
 
     def start_agent(self, name: str, **settings: Any) -> Child:
         launch = AgentLaunch(
@@ -146,6 +154,8 @@ class Launcher:
         if os.getpid() == self._pid:
             stop(self.children)
             self._reservation.close()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
             _at_exit.unregister(self.close)
 
     def _start(self, log_name: str, launch: HeadLaunch | AgentLaunch) -> Child:

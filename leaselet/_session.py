@@ -16,8 +16,9 @@ from queue import Empty, SimpleQueue
 
 from lease_core import limits
 from lease_core.effects import CloseLink, Effect, Send
-from lease_core.errors import ClusterUnavailable, WorkerLost
+from lease_core.errors import ClusterUnavailable, ErrorCode, WorkerLost
 from lease_core.messages import Message, Refused, Welcome
+from lease_core.rpc.security import Security
 from leaselet import _at_exit
 from leaselet._link import StreamLink
 from leaselet._settler import Settler
@@ -36,7 +37,7 @@ class Session:
         self.settler = Settler()
         # Once set, it is what all work fails with.
         self.closed: Callable[[], BaseException] | None = None
-        self._token = token
+        self.security = Security(token)
         self._is_private = is_private
         self._lock = threading.Lock()
         self._posted: deque[Callable[[], object]] = deque()
@@ -45,13 +46,9 @@ class Session:
         self._is_ticking = False
         self._hung_up: list[StreamLink] = []
         self._has_hung_up = threading.Event()
-        self._greeting: SimpleQueue[Message] | None = SimpleQueue()
-        self._last_link = self._dial(address)
-        self._links = {address: self._last_link}
-        welcome = self._greet(self._last_link, self._greeting)
-        with self._lock:
-            self.router = Router(self.id, address, welcome, time.monotonic())
-            self._greeting = None
+        self._links: dict[str, StreamLink] = {}
+        self._greeting: SimpleQueue[Message] | None = None
+        self._connect(address.split(","))
         threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
         _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
 
@@ -90,11 +87,29 @@ class Session:
             link.join(max(0.0, until - time.monotonic()))
 
     def _dial(self, address: str) -> StreamLink:
-        link = StreamLink(address, self._token, self._on_messages, self._on_lost)
+        link = StreamLink(address, self.security, self._on_messages, self._on_lost)
         link.start()
         return link
 
-    def _greet(self, link: StreamLink, replies: SimpleQueue[Message]) -> Welcome:
+    def _connect(self, addresses: list[str]) -> None:
+        failures = []
+        for address in addresses:
+            reply = self._greet(address)
+            if isinstance(reply, Welcome):
+                with self._lock:
+                    self.router = Router(self.id, address, addresses, reply, time.monotonic())
+                    self._greeting = None
+                return
+            failures.append(reply)
+        worst = next((failure for failure in failures if failure.code is not ErrorCode.UNAVAILABLE), None)
+        raise worst.code.error(worst.message) if worst else ClusterUnavailable("; ".join(f.message for f in failures))
+
+    def _greet(self, address: str) -> Welcome | Refused:
+        with self._lock:
+            replies = self._greeting = SimpleQueue[Message]()
+            self._posted.clear()
+            link = self._last_link = self._dial(address)
+            self._links = {address: link}
         reply: Message | None = None
         try:
             with contextlib.suppress(Empty):
@@ -102,24 +117,30 @@ class Session:
         finally:
             if not isinstance(reply, Welcome):
                 link.join(0)
-        if isinstance(reply, Welcome):
+        if isinstance(reply, (Welcome, Refused)):
             return reply
-        if isinstance(reply, Refused):
-            raise reply.code.error(reply.message)
-        raise ClusterUnavailable(f"cannot reach the cluster at {link.address}: it does not answer")
+        return Refused(ErrorCode.UNAVAILABLE, f"cannot reach the cluster at {address}: it does not answer")
+
+    def _on_event(self, link: StreamLink, event: Callable[[], None], first: Message | None) -> None:
+        if self._greeting is not None:
+            with self._lock:
+                # There is no state machine yet, so the event waits for it.
+                if self._greeting is not None:
+                    if first and link is self._last_link:
+                        self._greeting.put(first)
+                        self._posted.append(event)
+                    return
+        self._step(event)
 
     def _on_messages(self, link: StreamLink, messages: list[Message]) -> None:
-        if self._greeting is not None:
-            self._greeting.put(messages[0])
-            return
-
         def deliver() -> None:
             now = time.monotonic()
             if self._links.get(link.address) is link:
                 for message in messages:
                     self.router.on_message(link.address, message, now)
 
-        self._step(deliver)
+        self._on_event(link, deliver, next(iter(messages), None))
+        self.settler.wait_for_room()
 
     def _on_lost(self, link: StreamLink, why: Refused) -> None:
         def report() -> None:
@@ -130,12 +151,7 @@ class Session:
                     self._close(partial(WorkerLost, "the executor's own cluster has died"), cancels=False)
                 self.router.on_link_lost(link.address, why, time.monotonic())
 
-        with self._lock:
-            if self._greeting is not None:
-                self._greeting.put(why)
-                self._posted.append(report)
-                return
-        self._step(report)
+        self._on_event(link, report, why)
 
     def _close(self, error: Callable[[], BaseException], cancels: bool = True) -> None:
         if self.closed is None:

@@ -13,6 +13,7 @@ from lease_core.calls.wire import VALUE
 from lease_core.effects import Effect, Log
 from leaselet.dispatch.calls import Fail, Notify, Print, Resolve
 
+_MAX_QUEUED = 64
 _log = logging.getLogger("leaselet")
 
 
@@ -28,6 +29,13 @@ class Settler:
     def is_current_thread(self) -> bool:
         """If so, the caller is a done callback, and waiting for anything would be a deadlock."""
         return self._thread == threading.get_ident()
+
+    def wait_for_room(self) -> None:
+        """Holds a link's reader back while a slow callback or a blocked stdout holds the queue up."""
+        while len(self.queue) > _MAX_QUEUED:
+            with self._lock:
+                pass
+            self.run()
 
     def run(self) -> None:
         # Again after letting go, for what came from a thread that found the lock taken.

@@ -6,7 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Sequence
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -65,7 +65,7 @@ async def _in_thread(function: Callable[[], _T]) -> _T:
     return await asyncio.wrap_future(future)
 
 
-def connect(address: str | None = None, token: str | None = None) -> _Opening[Client]:
+def connect(address: str | Sequence[str] | None = None, token: str | None = None) -> _Opening[Client]:
     """As `leaselet.connect`. Use it with `async with`, or await it."""
 
     async def opening() -> Client:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lease_core.effects import Effect, Link
 from lease_core.labels import Pairs
-from lease_core.leases import EndCause, Instant
+from lease_core.leases import EndCause, Instant, LeaseRequest
 from local_mgr.lease import Lease
 
 
@@ -40,9 +40,8 @@ class AttachWorker(Effect):
     """From now on, the lease's calls on this link go to this worker."""
 
     worker: str
-    lease_id: str
+    request: LeaseRequest
     link: Link
-    cpus: int
     gpu_ids: tuple[str, ...]
     env: Pairs
 

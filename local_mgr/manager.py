@@ -104,8 +104,7 @@ class LocalLeaseManager:
 
     def claim(self, lease: Lease, link: Link, env: Pairs) -> list[Effect]:
         lease.claimed, lease.link, lease.expires_at = True, link, None
-        cpus = lease.request.shape.demand.cpus
-        effects: list[Effect] = [AttachWorker(lease.worker, lease.id, link, cpus, self.gpu_ids(lease), env)]
+        effects: list[Effect] = [AttachWorker(lease.worker, lease.request, link, self.gpu_ids(lease), env)]
         if lease.revoked_for:
             effects.append(WarnWorker(lease.worker, lease.kill_at))
         return effects
@@ -152,7 +151,9 @@ class LocalLeaseManager:
             lease.ending = EndCause.REVOKED
         return self._vacate(lease, used, now)
 
-    def on_worker_exited(self, worker: str, detail: str, last_started: int) -> list[Effect]:
+    def on_worker_exited(
+        self, worker: str, detail: str, last_started: int, cause: EndCause = EndCause.CRASHED
+    ) -> list[Effect]:
         lease = self._workers.forget(worker)
         if lease is None:
             return []
@@ -162,7 +163,7 @@ class LocalLeaseManager:
                 return self._workers.start(lease)
         else:
             self._wind_down(lease)
-        return self._release(lease, lease.ending or EndCause.CRASHED, detail, last_started)
+        return self._release(lease, lease.ending or cause, detail, last_started)
 
     def on_time(self, now: Instant) -> list[Effect]:
         effects = self._workers.stop_stale(now)

@@ -15,6 +15,7 @@ from cluster_mgr.service.server import Server
 from lease_core import addresses
 from lease_core.launch import AgentLaunch
 from lease_core.nodes import NodeSpec
+from lease_core.rpc.security import Security
 from node_agent.agent import Agent
 from node_agent.detect.sizes import totals
 from node_agent.node import Node
@@ -31,12 +32,13 @@ async def serve(launch: AgentLaunch) -> None:
 
 async def _serve(launch: AgentLaunch, spawner: Spawner) -> None:
     listen_host, port, advertised_host = _interfaces(launch)
-    server = Server(listen_host, port, launch.token)
+    security = Security(launch.token)
+    server = Server(listen_host, port, launch.token, security.server_credentials(listen_host, advertised_host))
     spec = _describe(launch, addresses.join_address(advertised_host, server.port))
     structlog.contextvars.bind_contextvars(node=spec.name)
-    agent = Agent(Node(spec, launch.head, Random()), spawner, launch)
+    agent = Agent(Node(spec, launch.head, Random()), spawner, launch, security)
     stopped = _handle_signals(agent, launch)
-    await agent.shortcuts.listen()
+    await agent.clients.shortcuts.listen()
     await server.start(agent)
     if not await spawner.ready():
         raise StartupError("the worker template failed to start; its error is above")
@@ -47,7 +49,7 @@ async def _serve(launch: AgentLaunch, spawner: Spawner) -> None:
         await stopped.wait()
 
     await process.first_of(
-        launch, announce(), stopped.wait(), agent.tick(), agent.stay_joined(), agent.leave_when_drained()
+        launch, announce(), stopped.wait(), agent.watch(), agent.stay_joined(), agent.leave_when_drained()
     )
     if not stopped.is_set():
         # Lets the reply to an idle drain get out.
@@ -60,7 +62,7 @@ def _interfaces(launch: AgentLaunch) -> tuple[str, int, str]:
     if host and (launch.advertise or not addresses.is_wildcard(host)):
         return host, port, launch.advertise or host
     try:
-        facing_head = addresses.host_that_reaches(launch.head)
+        facing_head = addresses.host_that_reaches(launch.head.split(",")[0])
     except OSError as error:
         raise StartupError(f"cannot reach the cluster at {launch.head}: {str(error.strerror).lower()}") from None
     return host or facing_head, port, launch.advertise or facing_head

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import time
+from collections import deque
+from collections.abc import AsyncIterator
 
-import grpc
 import structlog
 
-from cluster_mgr.service.host import Host
+from cluster_mgr.service.host import Host, Malformed, Write, read_messages
 from cluster_mgr.service.outbox import Outbox
 from cluster_mgr.service.process import StartupError
 from lease_core import limits
@@ -15,28 +16,31 @@ from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
 from lease_core.launch import AgentLaunch
-from lease_core.rpc.auth import credentials
-from lease_core.rpc.channels import CLIENT_OPTIONS, interpret
+from lease_core.rpc.channels import interpret
+from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.rpc.security import Security
 from local_mgr.effects import AttachWorker, HaltCalls, StartWorker, StopWorker, WarnWorker
-from node_agent.node import HEAD, Exit, Node
+from node_agent.client_links import ClientLinks
+from node_agent.node import HEAD, Exit, ExtendFences, Node
 from node_agent.peers import peer_address
-from node_agent.shortcuts import Shortcuts
 from node_agent.spawner import Spawner
 from node_agent.workers import Workers
 
-_FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 1.0
+_FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 0.5
 # A client that holds the GIL hangs up late, and leaving before it does could lose its last results.
 _GOODBYE_S = 120.0
 
 
 class Agent(Host):
-    def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch) -> None:
+    def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch, security: Security) -> None:
         super().__init__(node)
         self.joined = asyncio.Event()
-        self.shortcuts = Shortcuts(self)
+        self.clients = ClientLinks(self, node.spec.machine)
+        self._security = security
         self._node = node
         self._launch = launch
+        self._heads = deque(launch.head.split(","))
         self._workers = Workers(node, spawner, launch, self.apply)
         self._has_left = asyncio.Event()
         self._link_closed = asyncio.Event()
@@ -44,6 +48,19 @@ class Agent(Host):
         # Links on which workers have sent results.
         self._served: set[Outbox] = set()
         self._refusal: m.Refused | None = None
+
+    async def serve(self, incoming: AsyncIterator[Envelope], write: Write) -> None:
+        first = await anext(incoming, None)
+        if first is None:
+            return
+        match read_messages(first):
+            case [m.Hello(protocol=m.PROTOCOL) as hello] if hello.session:
+                await self.clients.serve(hello, incoming, write)
+            case _:
+                await super().serve(_starting_with(first, incoming), write)
+
+    async def watch(self) -> None:
+        await asyncio.gather(self.tick(), self.clients.expire(), self._workers.warden.patrol())
 
     def receive(self, link: Link, message: m.Message) -> None:
         if isinstance(message, (m.Calls, m.TakeBack)):
@@ -55,13 +72,9 @@ class Agent(Host):
                 self._refusal = message
             self.close_link(link, self.links[link])
         else:
-            if message == m.Hello(m.PROTOCOL, self._node.spec.machine):
-                self.shortcuts.offer(link, self.links[link])
             super().receive(link, message)
-            if isinstance(message, m.Registered):
-                structlog.get_logger().info(
-                    "joined the cluster", head=self._launch.head, address=self._node.spec.address
-                )
+            if isinstance(message, m.Registered) and link == HEAD:
+                structlog.get_logger().info("joined the cluster", head=self._heads[0], address=self._node.spec.address)
                 self.joined.set()
 
     def close_link(self, link: Link, outbox: Outbox) -> None:
@@ -89,6 +102,8 @@ class Agent(Host):
                 relays[effect.worker].warn(effect.kill_at)
             case HaltCalls():
                 relays[effect.worker].halt()
+            case ExtendFences():
+                self._workers.warden.extend_fences(effect.until)
             case Exit():
                 self._has_left.set()
             case _:
@@ -98,27 +113,39 @@ class Agent(Host):
         self.apply(self._node.on_terminate(deadline_s, message, time.monotonic()))
 
     async def stay_joined(self) -> None:
-        """Dials the head again whenever the link breaks. Only the first joining can fail."""
+        """Dials each head in turn, and again whenever the link breaks. Only the first joining can fail."""
         give_up_at = time.monotonic() + self._launch.join_timeout_s
-        pause_s, last_complaint = _FIRST_REDIAL_S, ""
+        pause_s, complaints = _FIRST_REDIAL_S, set[str]()
         while not self._has_left.is_set():
-            link, outbox = self.open_link(HEAD)
-            self.apply(self._node.on_head_dialled(time.monotonic()))
-            dialled_at, self._refusal = time.monotonic(), None
-            failure = await self._dial(link, outbox, self._launch.head)
-            refusal = self._refusal or failure
-            if not self.joined.is_set() and (self._refusal or refusal.code is not ErrorCode.UNAVAILABLE):
-                raise StartupError(refusal.message)
+            for _ in range(len(self._heads)):
+                dialled_at = time.monotonic()
+                refusal = await self._join(self._heads[0])
+                self._heads.rotate(-1)
+                if self._has_left.is_set():
+                    break
+                if time.monotonic() - dialled_at > limits.NODE_SILENCE_S:
+                    pause_s, complaints = _FIRST_REDIAL_S, set()
+                if self.joined.is_set() and refusal.message not in complaints:
+                    complaints.add(refusal.message)
+                    structlog.get_logger().warning("no link to the head; work goes on", why=refusal.message)
             if not self.joined.is_set() and time.monotonic() >= give_up_at:
                 raise StartupError(f"{refusal.message}; check --address, or wait longer with --join-timeout")
-            if time.monotonic() - dialled_at > _LAST_REDIAL_S:
-                pause_s, last_complaint = _FIRST_REDIAL_S, ""
-            if self.joined.is_set() and not self._has_left.is_set() and refusal.message != last_complaint:
-                structlog.get_logger().warning("no link to the head; work goes on", why=refusal.message)
-                last_complaint = refusal.message
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s * 1.3, _LAST_REDIAL_S)
         await asyncio.Future()
+
+    async def _join(self, address: str) -> m.Refused:
+        link, outbox = self.open_link(HEAD)
+        self._refusal = None
+        self.apply(self._node.on_head_dialled(time.monotonic()))
+        failure = await self._dial(link, outbox, address)
+        refusal = self._refusal or failure
+        if not self.joined.is_set() and (self._refusal or refusal.code is not ErrorCode.UNAVAILABLE):
+            raise StartupError(refusal.message)
+        if refusal is self._refusal and refusal.code is ErrorCode.INVALID:
+            # While this agent was cut off, another took its name, and its work was placed again.
+            self.terminate(0, "superseded")
+        return refusal
 
     async def leave_when_drained(self) -> None:
         await self._has_left.wait()
@@ -135,11 +162,21 @@ class Agent(Host):
 
     async def _dial(self, link: Link, outbox: Outbox, address: str) -> m.Refused:
         """Runs a link until it closes, and says why it did."""
-        async with grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS) as channel:
-            call = LinksStub(channel).Open(metadata=credentials(self._launch.token))
-            await self.pump(link, outbox, call, call.write)
+        async with self._security.aio_channel(address) as channel:
+            call = LinksStub(channel).Open(metadata=self._security.metadata)
+            try:
+                await self.pump(link, outbox, call, call.write)
+            except Malformed as error:
+                return m.Refused(ErrorCode.UNAVAILABLE, f"{address} sent something malformed: {error}")
             # After a failed write the status can still be on its way.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(asyncio.shield(call.code()), 0.1)
             call.cancel()
+            self._security.try_otherwise(address, await call.details())
             return m.Refused(*interpret(await call.code(), await call.details(), address))
+
+
+async def _starting_with(first: Envelope, rest: AsyncIterator[Envelope]) -> AsyncIterator[Envelope]:
+    yield first
+    async for envelope in rest:
+        yield envelope

@@ -7,6 +7,7 @@ from random import Random
 from cluster_mgr.asks import Asker, AskRelay
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.view import View
+from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send, log
 from lease_core.errors import ErrorCode
@@ -28,6 +29,13 @@ class Exit(Effect):
     """The node is empty and has left the cluster."""
 
 
+@dataclass(frozen=True, slots=True)
+class ExtendFences(Effect):
+    """Fenced work may run until then, and must be killed then by something other than the agent."""
+
+    until: Instant
+
+
 @dataclass(slots=True)
 class _Drain:
     reason: DrainReason
@@ -42,7 +50,7 @@ class Node:
     def __init__(self, spec: NodeSpec, head_address: str, random: Random) -> None:
         self.spec = spec
         self.local = LocalLeaseManager(spec.total, spec.gpu_ids)
-        self.cluster = ClusterLeaseManager(View(heeds_contention=True), random)
+        self.cluster = ClusterLeaseManager(View(is_heads=False), random)
         self._head_address = head_address
         self._counter = LeaseCounter(spec, self.local, self._count_end)
         self._reporter = Reporter(spec, self.local)
@@ -84,7 +92,9 @@ class Node:
         self._reporter.take_settled(link)
         self._peers.on_link_closed(link)
         effects = self.cluster.on_link_closed(link) + self._counter.on_link_closed(link, now)
-        effects += [asker.answer(self._no_head()) for asker, _ in self._relay.on_link_closed(link)]
+        for asker, asked in self._relay.on_link_closed(link):
+            # An order holds without the head, and the next one will hear of it.
+            effects.append(asker.answer(asked.message if isinstance(asked, m.Durably) else self._no_head()))
         return self._finish(effects, now)
 
     def on_inputs_fetched(self, lease_id: str, now: Instant) -> list[Effect]:
@@ -96,8 +106,10 @@ class Node:
     def on_calls_halted(self, worker: str, busy: bool, used: bool, now: Instant) -> list[Effect]:
         return self._finish(self.local.on_calls_halted(worker, busy, used, now), now)
 
-    def on_worker_exited(self, worker: str, detail: str, last_started: int, now: Instant) -> list[Effect]:
-        return self._finish(self.local.on_worker_exited(worker, detail, last_started), now)
+    def on_worker_exited(
+        self, worker: str, detail: str, last_started: int, cause: EndCause, now: Instant
+    ) -> list[Effect]:
+        return self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
 
     def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
         return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
@@ -165,6 +177,7 @@ class Node:
         return effects
 
     def _on_order(self, asker: Asker, order: m.Drain | m.Cordon | m.Uncordon, now: Instant) -> list[Effect]:
+        old_mark = self._mark
         if isinstance(order, m.Drain):
             if order.reason is DrainReason.IDLE and self.local.ledger:
                 held = (f"{lease.id} (client {lease.request.account.owner})" for lease in self.local.ledger)
@@ -181,7 +194,10 @@ class Node:
         effects = self._finish(effects, now)
         # The head must know before whoever gets the answer can ask it anything.
         effects += self._report_now(now)
-        return [*effects, asker.answer(m.NodeList((NodeInfo(self.spec, self._reporter.load, self._progress(now)),)))]
+        answer = m.NodeList((NodeInfo(self.spec, self._reporter.load, self._progress(now)),))
+        if self._mark is not old_mark and self._has_head and asker.link != HEAD:
+            return [*effects, self._relay.pass_on(asker, m.Durably(answer), HEAD)]
+        return [*effects, asker.answer(answer)]
 
     def _count_end(self, cause: EndCause) -> None:
         if self._drain and cause is EndCause.KILLED:
@@ -203,7 +219,8 @@ class Node:
             case m.Forward():
                 self._reporter.owe(link).append(message.request.id)
                 admits = self._own_view.link and self.state is NodeState.ALIVE and (link == HEAD or not self._contended)
-                return self._counter.on_forward(link, message, bool(admits), now)
+                may_run = self._has_head or not message.request.shape.fenced
+                return self._counter.on_forward(link, message, bool(admits) and may_run, now)
             case m.Granted() | m.Failed():
                 return self.cluster.on_reply(link, message)
             case m.Claim():
@@ -239,8 +256,11 @@ class Node:
                 self._contended = message.contended
             case m.Poll():
                 self._reporter.on_head_poll(HEAD, message.number)
-            case m.Answer():
-                return [*self._relay.on_answer(HEAD, message)]
+            case m.Heard():
+                # From when the heartbeat was sent: an echo that was long on its way proves little.
+                return [ExtendFences(min(message.stamp, now) + limits.FENCE_S)]
+            case m.Answer() if asked := self._relay.on_answer(HEAD, message):
+                return [asked[0].answer(message.message)]
             case m.Recall():
                 lease = self.local.granted(message.lease_id)
                 if lease and not lease.revoked_for and lease.request.kind is LeaseKind.EXECUTOR:

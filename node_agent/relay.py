@@ -29,11 +29,14 @@ class _Tenancy:
 
     binding: frames.Binding
     outbox: Outbox
+    on_first_call: Callable[[], None]
     is_bound: bool = False
     relayed: int = 0
     unanswered: int = 0
     void_through: int = 0
     is_halted: bool = False
+    # Its worker is being killed for going over a limit.
+    is_doomed: bool = False
     # Whether the page has been told of the halt.
     is_fenced: bool = False
 
@@ -67,9 +70,9 @@ class Relay:
     def serves(self, outbox: Outbox | None) -> bool:
         return self._tenancy is not None and self._tenancy.outbox is outbox
 
-    def attach(self, binding: frames.Binding, outbox: Outbox) -> None:
+    def attach(self, binding: frames.Binding, outbox: Outbox, on_first_call: Callable[[], None]) -> None:
         self._leases += 1
-        self._tenancy = _Tenancy(binding._replace(base=self._leases * _CALLS_PER_LEASE), outbox)
+        self._tenancy = _Tenancy(binding._replace(base=self._leases * _CALLS_PER_LEASE), outbox, on_first_call)
         self._page.set_notice(False, None)
 
     def warn(self, kill_at: Instant | None) -> None:
@@ -77,11 +80,12 @@ class Relay:
 
     def relay(self, calls: Calls) -> None:
         tenancy = self._tenancy
-        if tenancy is None or tenancy.is_halted:
+        if tenancy is None or tenancy.is_halted or tenancy.is_doomed:
             return
         if not tenancy.is_bound:
             # Only now, so that a worker that gets no call stays fit for anyone.
             tenancy.is_bound = True
+            tenancy.on_first_call()
             self._socket.send(frames.frame(frames.BIND, json.dumps(tenancy.binding).encode()))
         self._socket.send(frames.frame(frames.CALLS, calls.payload, calls.first, calls.count))
         if calls.count:
@@ -91,8 +95,17 @@ class Relay:
                 self._collector = self._loop.call_later(_COLLECT_EVERY_S, self._collect_again)
 
     def take_back(self) -> None:
-        if self._tenancy:
+        if self._tenancy and not self._tenancy.is_doomed:
             self._fence(self._tenancy)
+
+    def stop_after_call(self, started_before: Instant) -> bool:
+        """If the running call is that old, sees to it that it is the lease's last, and says so."""
+        tenancy, since = self._tenancy, self._page.call_since()
+        if tenancy is None or not 0 < since <= started_before:
+            return False
+        self._fence(tenancy)
+        tenancy.is_doomed = tenancy.void_through == tenancy.relayed and self._page.call_since() == since
+        return tenancy.is_doomed
 
     def halt(self) -> None:
         if tenancy := self._tenancy:

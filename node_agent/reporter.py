@@ -25,6 +25,7 @@ class Reporter:
         self._poll = 0
         self._sent = self.load
         self._sent_at: Instant = 0.0
+        self._stamp_at: Instant = 0.0
 
     def refresh(self, state: NodeState, contended: bool) -> NodeLoad:
         ledger, load = self._local.ledger, self.load
@@ -46,7 +47,7 @@ class Reporter:
     def whole(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
         """For a head that knows nothing of the node."""
         self._local.ledger.take_changed()
-        self._poll = 0
+        self._poll, self._stamp_at = 0, now
         leases = tuple(self._info(lease, now) for lease in self._local.ledger)
         return replace(self._to_head(mark, drain, now), leases=leases)
 
@@ -71,13 +72,17 @@ class Reporter:
         return effects
 
     def _is_due(self, now: Instant) -> bool:
-        if self.load is self._sent:
-            return now >= self._sent_at + limits.HEARTBEAT_S
+        if now >= self._stamp_at or self.load is self._sent:
+            return now >= self._stamp_at
         return self.load.contended or self.load.state is not self._sent.state or now >= self._sent_at + _LAZY_S
 
     def _to_head(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
         self._sent, self._sent_at = self.load, now
-        return Status(self._spec.name, self._spec.incarnation, self.load, mark=mark, drain=drain, poll=self._poll)
+        stamp = now if now >= self._stamp_at else 0.0
+        if stamp:
+            self._stamp_at = now + limits.HEARTBEAT_S
+        spec = self._spec
+        return Status(spec.name, spec.incarnation, self.load, mark=mark, drain=drain, poll=self._poll, stamp=stamp)
 
     def _info(self, lease: Lease, now: Instant) -> LeaseInfo:
         request = lease.request

@@ -5,66 +5,87 @@ round trip. The stream still checks the token and watches for a frozen peer, and
 """
 
 import asyncio
+import contextlib
 import secrets
 import socket
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import cast
 
-from cluster_mgr.service.host import Host
-from cluster_mgr.service.outbox import Outbox
+from cluster_mgr.service.host import Write
 from lease_core import limits
-from lease_core.effects import Link
-from lease_core.messages import Shortcut
+from lease_core.checks import check_message
+from lease_core.messages import Message, Shortcut
 from lease_core.rpc.framing import Unframer, frame
 from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 _TICKET_BYTES = 16
+_CREDENTIALS = struct.Struct("3i")
+
+# Takes messages, the way to answer them, and the sender's pid.
+Deliver = Callable[[list[Message], Write, int], None]
+
+
+@dataclass(slots=True)
+class _Offer:
+    deliver: Deliver
+    on_lost: Callable[[], None]
+    transport: asyncio.Transport | None = None
 
 
 class Shortcuts:
-    def __init__(self, host: Host) -> None:
-        self.host = host
-        self.offers: dict[bytes, tuple[Link, Outbox]] = {}
-        self._name = ""
+    def __init__(self) -> None:
+        self._offers: dict[bytes, _Offer] = {}
+        # An abstract name leaves no file behind. Anyone can connect to one, hence the tickets.
+        self._name = f"leaselet-{secrets.token_hex(8)}"
 
     async def listen(self) -> None:
-        # An abstract name leaves no file behind. Anyone can connect to one, hence the tickets.
-        name = f"leaselet-{secrets.token_hex(8)}"
         listener = socket.socket(socket.AF_UNIX)
-        listener.bind(f"\0{name}")
-        self._server = await asyncio.get_running_loop().create_unix_server(lambda: _Connection(self), sock=listener)
-        self._name = name
+        listener.bind(f"\0{self._name}")
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_unix_server(lambda: _Connection(self._offers), sock=listener)
 
-    def offer(self, link: Link, outbox: Outbox) -> None:
+    @contextlib.contextmanager
+    def offer(self, deliver: Deliver, on_lost: Callable[[], None]) -> Iterator[Shortcut]:
         ticket = secrets.token_bytes(_TICKET_BYTES)
-        self.offers[ticket] = link, outbox
-        outbox.when_ended(lambda: self.offers.pop(ticket, None))
-        outbox.put(Shortcut(self._name, ticket))
+        offer = self._offers[ticket] = _Offer(deliver, on_lost)
+        try:
+            yield Shortcut(self._name, ticket)
+        finally:
+            self._offers.pop(ticket, None)
+            if offer.transport:
+                offer.transport.abort()
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, shortcuts: Shortcuts) -> None:
-        self._shortcuts = shortcuts
+    def __init__(self, offers: dict[bytes, _Offer]) -> None:
+        self._offers = offers
         self._ticket = b""
-        self._taken: tuple[Link, Outbox] | None = None
+        self._offer: _Offer | None = None
         self._unframer = Unframer()
         self._can_write = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        peer = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self._pid = _CREDENTIALS.unpack(peer)[0]
         self._can_write.set()
         self._timer = asyncio.get_running_loop().call_later(limits.NODE_SILENCE_S, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        if self._taken is None:
+        if self._offer is None:
             data = self._take_ticket(data)
-        if self._taken and not self._taken[1].is_closed:
-            for message in self._unframer.feed(data):
-                self._shortcuts.host.receive(self._taken[0], message)
+        if self._offer and (messages := self._unframer.feed(data)):
+            for message in messages:
+                check_message(message)
+            self._offer.deliver(messages, self._write, self._pid)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._timer.cancel()
         self._can_write.set()
-        if self._taken:
-            self._shortcuts.host.close_link(*self._taken)
+        if self._offer:
+            self._offer.on_lost()
 
     def pause_writing(self) -> None:
         self._can_write.clear()
@@ -76,10 +97,9 @@ class _Connection(asyncio.Protocol):
         self._ticket += data
         if len(self._ticket) >= _TICKET_BYTES:
             self._timer.cancel()
-            self._taken = self._shortcuts.offers.pop(self._ticket[:_TICKET_BYTES], None)
-            if self._taken:
-                self._taken[1].shortcut = self._write
-                self._taken[1].when_ended(self._transport.abort)
+            self._offer = self._offers.pop(self._ticket[:_TICKET_BYTES], None)
+            if self._offer:
+                self._offer.transport = self._transport
             else:
                 self._transport.abort()
         return self._ticket[_TICKET_BYTES:]

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import structlog
 
-from node_agent.worker import tree
+from node_agent.worker import frames, tree
 
 _RETRY_SEND_S = 0.002
 
@@ -29,13 +29,22 @@ class Tree:
         self._loop.add_reader(control.fileno(), self._read)
 
     @property
-    def shim_pid(self) -> int | None:
-        return int(self._said.split()[0]) if self._said else None
+    def shim_pid(self) -> int:
+        """0 until the shim has said."""
+        return int(self._said.split()[0]) if self._said else 0
+
+    @property
+    def was_fenced(self) -> bool:
+        return frames.FENCED in self._said
+
+    def fence(self, at: float) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(frames.FENCE.pack(at))
 
     def fate(self) -> str:
         """How the worker ended, to follow 'it'."""
         words = self._said.split()
-        if len(words) < 2:
+        if len(words) < 2 or self.was_fenced:
             return "was killed" if words else "could not be forked"
         code = int(words[1])
         if code >= 0:
@@ -132,4 +141,4 @@ class Spawner:
     def _sweep(self) -> None:
         """Does for a dead template's shims what it would have done."""
         if self._has_orphans or self._template.poll() is not None:
-            tree.kill_children(spared={self._template.pid, *(alive.shim_pid or 0 for alive in self._trees)})
+            tree.kill_children(spared={self._template.pid, *(alive.shim_pid for alive in self._trees)})

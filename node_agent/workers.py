@@ -11,11 +11,13 @@ from contextlib import ExitStack
 from cluster_mgr.service.outbox import Outbox
 from lease_core.effects import Effect
 from lease_core.launch import AgentLaunch
+from lease_core.leases import EndCause
 from lease_core.resources import UNIT
 from local_mgr.effects import AttachWorker
 from node_agent.node import Node
 from node_agent.relay import Relay
 from node_agent.spawner import Spawner, Tree
+from node_agent.warden import Warden
 from node_agent.worker import page
 from node_agent.worker.frames import Binding
 
@@ -40,6 +42,7 @@ class Workers:
         self._spawner = spawner
         self._launch = launch
         self._apply = apply
+        self.warden = Warden()
         self._trees: dict[str, Tree] = {}
         self.relays: dict[str, Relay] = {}
         self.by_lease: dict[str, Relay] = {}
@@ -49,23 +52,24 @@ class Workers:
             self._spawn(worker)
         except OSError as error:
             detail = f"could not be set up: {error.strerror}"
-            asyncio.get_running_loop().call_soon(self._report_exit, worker, detail, 0)
+            asyncio.get_running_loop().call_soon(self._report_exit, worker, EndCause.CRASHED, detail, 0)
 
     def stop(self, worker: str) -> None:
         if worker in self._trees:
             self._trees[worker].kill()
 
     def attach(self, order: AttachWorker, outbox: Outbox) -> None:
-        relay, spec = self.relays[order.worker], self._node.spec
+        relay, spec, request = self.relays[order.worker], self._node.spec, order.request
         self.by_lease.pop(relay.lease_id, None)
-        self.by_lease[order.lease_id] = relay
+        self.by_lease[request.id] = relay
         env = self._environment(order)
+        binding = Binding(spec.name, request.id, list(order.gpu_ids), 0, env, spec.address, self._launch.token)
         relay.attach(
-            Binding(spec.name, order.lease_id, list(order.gpu_ids), 0, env, spec.address, self._launch.token), outbox
+            binding, outbox, lambda: self.warden.watch(order.worker, request, relay, self._trees[order.worker])
         )
 
     def _environment(self, order: AttachWorker) -> dict[str, str]:
-        env = dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(order.cpus / UNIT))))
+        env = dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(order.request.shape.demand.cpus / UNIT))))
         if self._launch.private:
             env = {name: value for name, value in env.items() if name not in os.environ}
         else:
@@ -90,7 +94,7 @@ class Workers:
             relay = self.relays.pop(worker)
             if self.by_lease.get(relay.lease_id) is relay:
                 del self.by_lease[relay.lease_id]
-            self._report_exit(worker, tree.fate(), relay.close())
+            self._report_exit(worker, *self.warden.judge(worker, relay.lease_id, tree), relay.close())
 
         with ExitStack() as on_failure:
 
@@ -109,5 +113,5 @@ class Workers:
             on_failure.pop_all()
         self.relays[worker] = Relay(socket.socket(fileno=data), mapped, stdout, stderr, on_ready, on_halted)
 
-    def _report_exit(self, worker: str, detail: str, last_started: int) -> None:
-        self._apply(self._node.on_worker_exited(worker, detail, last_started, time.monotonic()))
+    def _report_exit(self, worker: str, cause: EndCause, detail: str, last_started: int) -> None:
+        self._apply(self._node.on_worker_exited(worker, detail, last_started, cause, time.monotonic()))

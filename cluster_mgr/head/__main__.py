@@ -1,35 +1,103 @@
 """Runs the head. `leaselet head` and `LocalCluster` start it."""
 
 import asyncio
+import os
+import shutil
 import signal
 import socket
+import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 from random import Random
 
 import structlog
 
 from cluster_mgr.coordinator import Coordinator
+from cluster_mgr.durable import AnswerWhenSaved, Save
+from cluster_mgr.head.keeper import Keeper
+from cluster_mgr.head.sqlite import SqliteStore
+from cluster_mgr.head.store import Store, StoreError
 from cluster_mgr.service import process
 from cluster_mgr.service.host import Host
-from cluster_mgr.service.server import Server
+from cluster_mgr.service.process import StartupError
+from cluster_mgr.service.server import Server, check_port
 from lease_core.addresses import is_wildcard, join_address, split_address
+from lease_core.effects import Effect, Send
 from lease_core.launch import HeadLaunch
+from lease_core.rpc.security import Security
+
+_REOPEN_EVERY_S = 1.0
+
+
+class _Head(Host):
+    def __init__(self, coordinator: Coordinator, keeper: Keeper) -> None:
+        super().__init__(coordinator)
+        self._keeper = keeper
+
+    def carry_out(self, effect: Effect) -> None:
+        if isinstance(effect, (Save, AnswerWhenSaved)):
+            self._keeper.take(effect)
+        # Checked for each message, since a head that wakes from a freeze has events waiting.
+        elif not isinstance(effect, Send) or self._keeper.is_leader:
+            super().carry_out(effect)
 
 
 async def serve(launch: HeadLaunch) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    try:
+        await process.first_of(launch, stopped.wait(), _lead(launch, stopped))
+    except StoreError as error:
+        raise StartupError(str(error)) from None
+    if launch.scratch and os.getppid() != launch.parent_pid:
+        shutil.rmtree(launch.scratch, ignore_errors=True)
+
+
+async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
     host_name, port = split_address("--listen", launch.listen)
-    server = Server(host_name, port, launch.token)
-    host = Host(Coordinator(Random(), time.monotonic()))
-    await server.start(host)
+    # A standby does not listen, so that agents pass it by at once. Its mistakes must show now, though.
+    check_port(host_name, port)
+    credentials = Security(launch.token).server_credentials(host_name)
+    store = await _open_store(launch)
+    keeper = Keeper(store)
+    await keeper.become_leader()
+    head = _Head(Coordinator(Random(), time.monotonic(), store.load()), keeper)
+    server = Server(host_name, port, launch.token, credentials)
+    await server.start(head)
     address = join_address(socket.gethostname() if is_wildcard(host_name) else host_name, server.port)
-    structlog.get_logger().info("head serving", address=address)
+    structlog.get_logger().info("head serving", address=address, store=store.name, tls=credentials is not None)
     if launch.banner:
         print(launch.banner.replace("{address}", address), flush=True)
     process.announce(launch, address=address)
-    await process.first_of(launch, stopped.wait(), host.tick())
+    process.at_exit.append(keeper.resign)
+    await process.first_of(launch, head.tick(), keeper.keep(head.carry_out), keeper.until_lapsed())
+    if not keeper.is_leader and not stopped.is_set():
+        structlog.get_logger().warning("no longer the active head; starting again as a standby")
+        # A new process has nothing left that it could act on.
+        again = replace(launch, ready_fd=None, banner="", is_restart=True)
+        os.execve(sys.executable, sys.orig_argv, again.environment())
+
+
+async def _open_store(launch: HeadLaunch) -> Store:
+    if launch.store is None or "://" not in launch.store:
+        return SqliteStore(Path(launch.store) if launch.store else None)
+    if not launch.store.startswith(("postgresql://", "postgres://")):
+        raise StartupError("--store takes a file's path, or a URL that starts with postgresql://")
+    try:
+        from cluster_mgr.head.postgres import PostgresStore
+    except ImportError:
+        raise StartupError('a PostgreSQL store needs the extra: pip install ".[postgres]"') from None
+    while True:
+        try:
+            return await asyncio.to_thread(PostgresStore, launch.store)
+        except StoreError as error:
+            # It may well be the database's absence that ended this head's term.
+            if not launch.is_restart:
+                raise
+            structlog.get_logger().warning("standing by without the store", why=str(error))
+        await asyncio.sleep(_REOPEN_EVERY_S)
 
 
 if __name__ == "__main__":

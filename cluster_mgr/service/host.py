@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Protocol
 
 import grpc
 import structlog
 
 from cluster_mgr.service.outbox import Outbox
+from lease_core.checks import check_message
 from lease_core.effects import CloseLink, Effect, Link, Log, Send
+from lease_core.errors import LimitExceeded
 from lease_core.leases import Instant
 from lease_core.messages import Message
 from lease_core.rpc import codec
@@ -19,6 +21,25 @@ from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 # The finest grain of deadlines, and of lazy reports.
 TICK_S = 0.05
+
+
+Write = Callable[[Envelope], Awaitable[None]]
+# What gRPC raises from a stream that has broken.
+STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+class Malformed(Exception):
+    """Nothing in the envelope has been handled."""
+
+
+def read_messages(envelope: Envelope) -> list[Message]:
+    try:
+        messages = codec.open_envelope(envelope)
+        for message in messages:
+            check_message(message)
+    except (ValueError, LimitExceeded) as error:
+        raise Malformed(str(error)) from None
+    return messages
 
 
 class Machine(Protocol):
@@ -86,20 +107,20 @@ class Host:
         finally:
             self.close_link(link, outbox)
 
-    async def pump(
-        self,
-        link: Link,
-        outbox: Outbox,
-        incoming: AsyncIterable[Envelope],
-        write: Callable[[Envelope], Awaitable[None]],
-    ) -> None:
-        """Moves messages both ways, until either end closes the link."""
+    async def serve(self, incoming: AsyncIterator[Envelope], write: Write) -> None:
+        """Runs a stream that another process has opened."""
+        await self.pump(*self.open_link(), incoming, write)
+
+    async def pump(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope], write: Write) -> None:
+        """Moves messages both ways, until either end closes the link. Raises Malformed."""
         reader = asyncio.create_task(self._read(link, outbox, incoming))
         try:
-            with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+            with contextlib.suppress(*STREAM_ERRORS):
                 while messages := await outbox.take():
                     for envelope in codec.envelopes(messages):
-                        await (outbox.shortcut or write)(envelope)
+                        await write(envelope)
+            if reader.done():
+                reader.result()
         finally:
             reader.cancel()
             self.close_link(link, outbox)
@@ -107,12 +128,13 @@ class Host:
     async def _read(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope]) -> None:
         try:
             async for envelope in incoming:
-                if outbox.is_closed:
-                    break
-                for message in codec.open_envelope(envelope):
-                    self.receive(link, message)
-        except (grpc.RpcError, grpc.aio.BaseError):
+                for message in read_messages(envelope):
+                    if not outbox.is_closed:
+                        self.receive(link, message)
+        except STREAM_ERRORS:
             pass
+        except Malformed:
+            raise
         except Exception:
             self._log.exception("closing a link whose message could not be handled", link=link)
         finally:

@@ -1,12 +1,10 @@
 """What waits to be written to one link."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from lease_core import limits
-from lease_core.messages import Message
-from lease_core.rpc.codec import weight_bytes
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+from lease_core.messages import Message, weight_bytes
 
 
 class Outbox:
@@ -14,8 +12,6 @@ class Outbox:
 
     def __init__(self) -> None:
         self.is_closed = False
-        # Once set, it is written to in place of the link's stream.
-        self.shortcut: Callable[[Envelope], Awaitable[None]] | None = None
         self._on_end: list[Callable[[], object]] = []
         self._messages: list[Message] = []
         self._size_bytes = 0

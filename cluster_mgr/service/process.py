@@ -13,9 +13,14 @@ from typing import Any, NoReturn
 import structlog
 import uvloop
 
+from lease_core import limits
+from lease_core.errors import AuthError
 from lease_core.launch import Launch
 
 _PARENT_CHECK_S = 0.2
+
+# Run after a clean end of the main job.
+at_exit: list[Callable[[], Coroutine[Any, Any, None]]] = []
 
 
 class StartupError(Exception):
@@ -33,8 +38,10 @@ def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
     code = 1
     try:
         loop.run_until_complete(main())
+        for last_job in at_exit:
+            loop.run_until_complete(last_job())
         code = 0
-    except StartupError as error:
+    except (StartupError, AuthError) as error:
         announce(launch, error=str(error))
         print(f"Error: {error}", file=sys.stderr)
     except Exception:
@@ -82,9 +89,17 @@ class _Stderr:
     warning = error = exception = info
 
 
+def _cut_long_fields(_logger: object, _level: str, fields: dict[str, Any]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if isinstance(value, str) and len(value) > limits.MAX_LOG_FIELD_CHARS:
+            fields[name] = value[: limits.MAX_LOG_FIELD_CHARS] + "..."
+    return fields
+
+
 def _configure_logs(level: int) -> None:
     processors: list[Any] = [
         structlog.contextvars.merge_contextvars,
+        _cut_long_fields,
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
     ]

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import grpc
 
 from cluster_mgr.service.host import Host
+from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import LimitExceeded
 from lease_core.names import check_name
@@ -85,5 +86,5 @@ class PublicApi(LeaseletServicer):
         except LimitExceeded as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (TypeError, ValueError) as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
         return await self._host.exchange(message)

@@ -9,9 +9,10 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cluster_mgr.service.host import Host
+from cluster_mgr.service.host import Host, Malformed
 from cluster_mgr.service.process import StartupError
 from cluster_mgr.service.public_api import PublicApi
+from lease_core import limits
 from lease_core.addresses import join_address
 from lease_core.rpc.auth import TokenCheck
 from lease_core.rpc.channels import SERVER_OPTIONS
@@ -24,18 +25,25 @@ class _Links(leaselet_internal_pb2_grpc.LinksServicer):
         self._host = host
 
     async def Open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:  # type: ignore[override]
-        await self._host.pump(*self._host.open_link(), request_iterator, context.write)
+        try:
+            await self._host.serve(request_iterator, context.write)
+        except Malformed as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
 
 
 class Server:
     """Binds first and serves later, because an agent's state machine needs to know its port."""
 
-    def __init__(self, host_name: str, port: int, token: str) -> None:
+    def __init__(self, host_name: str, port: int, token: str, credentials: grpc.ServerCredentials | None) -> None:
         address = join_address(host_name, port)
-        _check_free(host_name, port)
+        check_port(host_name, port)
         self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[TokenCheck(token)])
         try:
-            self.port = self._server.add_insecure_port(address)
+            self.port = (
+                self._server.add_secure_port(address, credentials)
+                if credentials
+                else self._server.add_insecure_port(address)
+            )
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}; pick another with --listen") from None
 
@@ -53,7 +61,7 @@ class Server:
         await self._server.stop(grace_s)
 
 
-def _check_free(host_name: str, port: int) -> None:
+def check_port(host_name: str, port: int) -> None:
     """gRPC would only say that binding failed, and would settle for one of a name's addresses."""
     try:
         for family, kind, _, _, target in socket.getaddrinfo(host_name, port, type=socket.SOCK_STREAM):

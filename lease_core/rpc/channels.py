@@ -30,7 +30,7 @@ CLIENT_OPTIONS: Options = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Despite its name, this is the time allowed for connecting.
-    ("grpc.min_reconnect_backoff_ms", int(limits.CONNECT_TIMEOUT_S * 1000)),
+    ("grpc.min_reconnect_backoff_ms", 3000),
     # Leaselet repeats requests itself, and retries would buffer each stream's messages.
     ("grpc.enable_retries", 0),
     # Spares each channel a DNS query for a TXT record.
@@ -56,6 +56,7 @@ STATUS_OF = {
     ErrorCode.DRAIN_REFUSED: grpc.StatusCode.FAILED_PRECONDITION,
     ErrorCode.LIMIT_EXCEEDED: grpc.StatusCode.RESOURCE_EXHAUSTED,
     ErrorCode.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    ErrorCode.STORE_FAILED: grpc.StatusCode.ABORTED,
     ErrorCode.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
 }
 _CODE_OF = {status: code for code, status in STATUS_OF.items()}
@@ -70,6 +71,8 @@ _CAUSES = {
     "timed out": "it does not answer",
     "timeout": "it does not answer",
     "deadline": "it does not answer",
+    "handshake": "what listens there is not Leaselet, or has TLS off",
+    "socket closed": "it hung up; it may have exited, or want TLS",
     "http1": "what listens there is not Leaselet",
     "http2 frame": "what listens there is not Leaselet",
     "settings frame": "what listens there is not Leaselet",
@@ -77,9 +80,23 @@ _CAUSES = {
 }
 
 
+def is_handshake_failure(details: str | None) -> bool:
+    """Whether something took the connection, and then would not speak as it was spoken to."""
+    text = (details or "").lower()
+    excuses = ("refused", "timed out", "timeout", "certificate_verify", "unreachable")
+    return "failed to connect" in text and not any(excuse in text for excuse in excuses)
+
+
 def interpret(status: grpc.StatusCode, details: str | None, address: str) -> tuple[ErrorCode, str]:
     code = _CODE_OF.get(status, ErrorCode.UNAVAILABLE)
     text = details or status.name.lower()
+    if code is ErrorCode.UNAVAILABLE and any(
+        sign in text.lower() for sign in ("certificate_verify", "peer name", "hostname verif")
+    ):
+        return (
+            ErrorCode.UNAUTHENTICATED,
+            f"the certificate of {address} is not trusted: the token, or LEASELET_TLS_CA, is not that cluster's",
+        )
     if code is ErrorCode.UNAUTHENTICATED:
         return code, f"{address} refused the token; use the cluster's own, in LEASELET_TOKEN or a token file"
     if code is ErrorCode.UNAVAILABLE:

@@ -9,12 +9,10 @@ from types import NoneType, UnionType
 from typing import Any
 
 from lease_core import limits
-from lease_core.messages import Calls, Message, Output, Results
+from lease_core.messages import Message, weight_bytes
 from lease_core.rpc.gen import leaselet_internal_pb2 as pb
 
 _Convert = Callable[[Any], Any]
-# A guess at what a message without a payload takes.
-_SMALL_BYTES = 256
 
 _FIELD_OF: dict[type, str] = {
     kind: field.name
@@ -23,10 +21,6 @@ _FIELD_OF: dict[type, str] = {
     if field.message_type and field.message_type.name == kind.__name__
 }
 _KIND_OF = {name: kind for kind, name in _FIELD_OF.items()}
-
-
-def weight_bytes(message: Message) -> int:
-    return _SMALL_BYTES + len(message.payload) if isinstance(message, (Calls, Results, Output)) else _SMALL_BYTES
 
 
 def envelopes(messages: Iterable[Message]) -> Iterator[pb.Envelope]:
@@ -44,7 +38,7 @@ def envelopes(messages: Iterable[Message]) -> Iterator[pb.Envelope]:
 
 
 def open_envelope(envelope: pb.Envelope) -> list[Message]:
-    """Raises ValueError if a message is of no known kind, or has an unknown enum value."""
+    """Raises ValueError if a message is of no known kind, or has a value that its field cannot."""
     return [_decode(message) for message in envelope.messages]
 
 
@@ -103,4 +97,11 @@ def _field_plan(hint: Any) -> tuple[_Convert | None, _Convert | None, bool]:
         return *_converters(typing.cast(type, hint)), False
     if issubclass(hint, Enum):
         return str, hint, False
-    return None, None, False
+    return None, _duration if hint is float else None, False
+
+
+def _duration(seconds: float) -> float:
+    # A NaN among the ages would upset every order that it is sorted into.
+    if not 0 <= seconds <= 2 * limits.MAX_AMOUNT:
+        raise ValueError(f"{seconds} is not a duration")
+    return seconds

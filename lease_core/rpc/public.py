@@ -24,6 +24,7 @@ _FAILURES = {
     ErrorCode.UNSCHEDULABLE: pb.Failure.TYPE_UNSCHEDULABLE,
     ErrorCode.CANCELLED: pb.Failure.TYPE_CANCELLED,
     ErrorCode.WORKER_LOST: pb.Failure.TYPE_WORKER_LOST,
+    ErrorCode.LIMIT_EXCEEDED: pb.Failure.TYPE_LIMIT_EXCEEDED,
 }
 
 

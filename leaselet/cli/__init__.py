@@ -18,5 +18,6 @@ main = Commands(
         operating.drain,
         operating.cordon,
         operating.uncordon,
+        serving.ca,
     ],
 )

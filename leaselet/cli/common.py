@@ -54,7 +54,9 @@ class _BadUsage(click.ClickException):
 
 
 address_option = click.option(
-    "--address", metavar="HOST:PORT", help="The cluster's head. [default: LEASELET_ADDRESS, or this machine's]"
+    "--address",
+    metavar="HOST:PORT",
+    help="The head; with standbys, all of them, with commas. [default: LEASELET_ADDRESS, or this machine's]",
 )
 token_option = click.option(
     "--token-file",
@@ -62,6 +64,28 @@ token_option = click.option(
     help="A file with the cluster's token. [default: LEASELET_TOKEN, or LEASELET_HOME/token]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _to_environment(context: click.Context, parameter: click.Parameter, value: object) -> None:
+    """TLS settings go by the environment, so that workers' own clients inherit them."""
+    if value is True:
+        os.environ["LEASELET_TLS"] = "off"
+    elif value:
+        os.environ[f"LEASELET_{str(parameter.name).upper()}"] = os.path.abspath(str(value))
+
+
+def tls_options(command: Callable[..., None]) -> Callable[..., None]:
+    option = functools.partial(click.option, expose_value=False, callback=_to_environment)
+    command = option("--no-tls", is_flag=True, help="Plain text off loopback too. Clients need LEASELET_TLS=off.")(
+        command
+    )
+    for name, what in (
+        ("key", "The certificate's key."),
+        ("cert", "This listener's certificate."),
+        ("ca", "Your own CA."),
+    ):
+        command = option(f"--tls-{name}", metavar="FILE", help=what)(command)
+    return command
 
 
 def find_cluster(address: str | None, token_file: Path | None) -> tuple[str, str]:
@@ -75,10 +99,11 @@ def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
     @token_option
     @functools.wraps(command)
     def connected(address: str | None, token_file: Path | None, **arguments: Any) -> None:
+        from lease_core.rpc.security import Security
         from leaselet._control import Control
 
         address, token = find_cluster(address, token_file)
-        control = Control([address], token)
+        control = Control(address.split(","), Security(token))
         try:
             command(control, **arguments)
         finally:

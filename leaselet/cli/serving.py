@@ -21,7 +21,7 @@ from lease_core.names import check_name
 from lease_core.quantities import check_count, parse_duration
 from leaselet import _home
 from leaselet._processes import Launcher, command_for, node_sizes
-from leaselet.cli.common import address_option, find_cluster, read_pairs, token_option
+from leaselet.cli.common import address_option, find_cluster, read_pairs, tls_options, token_option
 
 _STOP_TIMEOUT_S = 10.0
 
@@ -37,13 +37,13 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
         background = _home.read_background()
         if background and any(map(_is_running, background.processes)):
             raise LeaseletError(f"a cluster is already up at {background.address}; stop it first with `leaselet down`")
-        logs = _home.home() / "logs"
+        logs = _home.home() / "up"
         logs.mkdir(exist_ok=True)
-        for old in (logs / "head.log", *logs.glob("agent-*.log")):
+        for old in (*logs.glob("head.*"), *logs.glob("agent-*.log")):
             old.unlink(missing_ok=True)
         launcher = Launcher(_home.ensure_token(_home.token_path()), logs, parent_pid=None)
         try:
-            launcher.start_head()
+            launcher.start_head(logs)
             for number in range(count):
                 launcher.start_agent(f"node-{number + 1}", **sizes)
             for child in launcher.children:
@@ -94,8 +94,16 @@ def down() -> None:
     type=click.Path(path_type=Path),
     help="The cluster's token, made if the file is missing. [default: LEASELET_TOKEN, or LEASELET_HOME/token]",
 )
-def head(listen: str, token_file: Path | None) -> None:
-    """Run the head of a cluster."""
+@click.option(
+    "--store",
+    metavar="PATH|URL",
+    envvar="LEASELET_STORE",
+    help="A SQLite file, or a postgresql:// URL that standby heads share. "
+    "[default: LEASELET_STORE, or LEASELET_HOME/head.db]",
+)
+@tls_options
+def head(listen: str, token_file: Path | None, store: str | None) -> None:
+    """Run the head of a cluster, or a standby for it."""
     host, port = split_address("--listen", listen)
     if token_file is None and os.environ.get("LEASELET_TOKEN"):
         token, source = _home.find_token(), "this head's LEASELET_TOKEN"
@@ -111,7 +119,9 @@ def head(listen: str, token_file: Path | None) -> None:
         lines.append(
             f"Only this machine can reach it. For others, start it with --listen 0.0.0.0:{port or DEFAULT_PORT}."
         )
-    _become(HeadLaunch(token=token, listen=listen, banner="\n".join(lines)))
+    _become(
+        HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store or str(_home.home() / "head.db"))
+    )
 
 
 @click.command()
@@ -140,6 +150,7 @@ def head(listen: str, token_file: Path | None) -> None:
     show_default=True,
     help="How long to wait for the head at the start. Once joined, the agent waits for ever.",
 )
+@tls_options
 def agent(
     address: str | None,
     token_file: Path | None,
@@ -168,6 +179,15 @@ def agent(
     }
     head_address, token = find_cluster(address, token_file)
     _become(AgentLaunch(token=token, head=head_address, listen=listen, advertise=advertise, **settings))
+
+
+@click.command()
+@token_option
+def ca(token_file: Path | None) -> None:
+    """Print the cluster's CA certificate, for gRPC clients of your own."""
+    from lease_core.rpc.certificates import authority
+
+    click.echo(authority(_home.read_token(token_file) if token_file else _home.find_token()), nl=False)
 
 
 def _become(launch: HeadLaunch | AgentLaunch) -> NoReturn:

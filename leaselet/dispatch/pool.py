@@ -1,13 +1,14 @@
 """An executor's leases: how many to hold, when to give them back, and what becomes of a lost call."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.errors import ErrorCode, LeaseRevoked, WorkerLost
+from lease_core.errors import ErrorCode, LeaseRevoked, OutOfMemory, TimeLimitExceeded, WorkerLost
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest, RevokeCause
 from lease_core.recent import Recent
@@ -19,6 +20,7 @@ from leaselet.dispatch.router import LeaseMessage, Router
 _MAX_WARM_WORKERS = 8192
 # Workers can die between calls, which is charged to none. That must not go on for ever.
 _MAX_BLAMELESS_CRASHES = 16
+_OVER_A_LIMIT = (EndCause.OUT_OF_MEMORY, EndCause.TIME_LIMIT)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,8 @@ class Pool:
         self._is_closing = False
         self._cancels = False
         self._blameless_crashes = 0
+        # Fenced calls from a lost node, each with the time by which it has surely been killed there.
+        self._quarantined: deque[tuple[Instant, list[Call]]] = deque()
 
     def shut_down(self, cancel_futures: bool, now: Instant) -> None:
         self._is_closing = True
@@ -70,6 +74,8 @@ class Pool:
             self._router.effects.append(Fail(list(lane.calls.values()), error))
             self._give_back(lane)
         self._cancel_requests(len(self._requested))
+        while self._quarantined:
+            self._router.effects.append(Fail(self._quarantined.pop()[1], error))
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         del self._requested[grant.lease_id]
@@ -102,10 +108,12 @@ class Pool:
             lane.revoked_for = message.cause
             self.feeder.close(lane)
         else:
-            self._on_ended(lane, message)
+            self._on_ended(lane, message, now)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
         feeder = self.feeder
+        while self._quarantined and self._quarantined[0][0] <= now:
+            feeder.requeue(self._quarantined.popleft()[1])
         if feeder.pending and (self.broken or self._cancels):
             self._drop_pending()
         feeder.feed(now)
@@ -119,7 +127,7 @@ class Pool:
             feeder.take_back_stalled(now)
         if is_tick or self._is_closing:
             self._shrink(work, now)
-        is_busy = bool(work or feeder.lanes or self._requested)
+        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined)
         if self._is_closing and not is_busy and not self._returning and self._on_closed:
             self._router.retire(self, self._settings.request.account.holder)
             self._router.effects.append(Notify(self._on_closed))
@@ -158,26 +166,34 @@ class Pool:
             calls = [call for call in calls if not call.is_begun]
         self._router.effects.append(Fail(calls, self.broken or LeaseRevoked, self._cancels))
 
-    def _on_ended(self, lane: Lane, ended: m.Ended) -> None:
+    def _on_ended(self, lane: Lane, ended: m.Ended, now: Instant) -> None:
         calls = self.feeder.remove(lane)
         culprit = self._culprit(lane, calls, ended)
         again: list[Call] = []
         for number, call in calls.items():
             if ended.cause is EndCause.NODE_LOST or number <= ended.last_started or number == culprit:
+                if number == culprit and ended.cause in _OVER_A_LIMIT:
+                    # It would only do the same again.
+                    self._router.effects.append(Fail([call], loss_error(lane.grant.node, ended)))
+                    continue
                 call.crashes += number == culprit
                 if not self._settings.rerun or call.crashes > self._settings.retries:
                     self._router.effects.append(Fail([call], self._loss(lane, ended, call)))
                     continue
                 call.attempt += 1
             again.append(call)
-        self.feeder.requeue(again)
+        if again and ended.cause is EndCause.NODE_LOST and self._settings.request.shape.fenced:
+            self._quarantined.append((now + limits.FENCED_RERUN_S, again))
+        else:
+            self.feeder.requeue(again)
 
     def _culprit(self, lane: Lane, calls: dict[int, Call], ended: m.Ended) -> int | None:
         """The one call, if any, that the lease's end is charged to."""
         if ended.cause is EndCause.NODE_LOST:
             return None if lane.revoked_for else next(iter(calls), None)
         # A machine that is shutting down may kill its workers before the drain's deadline.
-        if ended.cause is not EndCause.CRASHED or lane.revoked_for not in (None, RevokeCause.RECALL):
+        has_crashed = ended.cause is EndCause.CRASHED and lane.revoked_for in (None, RevokeCause.RECALL)
+        if not has_crashed and ended.cause not in _OVER_A_LIMIT:
             return None
         if ended.last_started in calls:
             return ended.last_started
@@ -195,6 +211,12 @@ def loss_error(node: str, ended: m.Ended, suffix: str = "") -> Callable[[], Base
     match ended.cause:
         case EndCause.CRASHED:
             return partial(WorkerLost, f"the call's worker on {node} {ended.detail}{suffix}")
+        case EndCause.OUT_OF_MEMORY:
+            return partial(OutOfMemory, f"the call's worker on {node} {ended.detail}")
+        case EndCause.TIME_LIMIT:
+            return partial(TimeLimitExceeded, f"the call on {node} {ended.detail}")
+        case EndCause.FENCED:
+            return partial(LeaseRevoked, f"the fenced call was killed, as {node} had no word from the head{suffix}")
         case EndCause.NODE_LOST:
             return partial(WorkerLost, f"node {node} was lost while it had the call{suffix}")
         case EndCause.KILLED:

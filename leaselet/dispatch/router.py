@@ -58,9 +58,10 @@ class _LinkState:
 class Router:
     """Links are named by address."""
 
-    def __init__(self, owner: str, address: str, welcome: m.Welcome, now: Instant) -> None:
+    def __init__(self, owner: str, address: str, others: list[str], welcome: m.Welcome, now: Instant) -> None:
+        """`address` is the one that answered, of those that the user gave."""
         self.effects: list[Effect] = []
-        self.head = welcome.head or address
+        self.heads = list(dict.fromkeys(welcome.head.split(",") if welcome.head else [address, *others]))
         self.home: Link = welcome.home or address
         self.holders: dict[Holder, None] = {}
         self._owner = owner
@@ -144,7 +145,7 @@ class Router:
         failures = self._failures[link] = 0 if state.is_welcomed else self._failures.get(link, 0) + 1
         if why and failures == _WARN_AFTER:
             self.effects.append(log(f"{why.message}; still trying"))
-        if why and why.code is ErrorCode.UNAUTHENTICATED and link == self.head:
+        if why and why.code is ErrorCode.UNAUTHENTICATED and link in self.heads:
             self.abort(lambda: why.code.error(why.message), cancels=False)
         if link == self.home:
             self._rehome_at = now + _pause_s(self._homes_tried)
@@ -216,7 +217,7 @@ class Router:
         self._failures.pop(link, None)
         if link == self.home:
             self._homes_tried = 0
-        if link == self.head:
+        if link in self.heads:
             self._agents = dict.fromkeys(welcome.agents)
         elif len(self._agents) < 2 * limits.MAX_PEERS:
             self._agents[link] = None
@@ -237,9 +238,10 @@ class Router:
                 self.effects.append(CloseLink(link))
 
     def _rehome(self, now: Instant) -> None:
-        """Tries the head and each known agent by turns, and repeats every open request with its age."""
+        """Tries each head and then one known agent, over and over, and repeats every open request with its age."""
         turn, agents = self._homes_tried, [*dict.fromkeys([*self._links, *self._agents])]
-        self.home = agents[turn // 2 % len(agents)] if turn % 2 and agents else self.head
+        rounds, place = divmod(turn, len(self.heads) + bool(agents))
+        self.home = self.heads[place] if place < len(self.heads) else agents[rounds % len(agents)]
         self._homes_tried, self._rehome_at = turn + 1, None
         if self._open(self.home, now).is_welcomed:
             self._homes_tried = 0

@@ -21,6 +21,11 @@ def memory_limit_bytes(root: Path = Path("/")) -> int | None:
     return min((int(word) for file in files for word in _words(file) if word.isdigit()), default=None)
 
 
+def own_v2_group(root: Path = Path("/")) -> Path | None:
+    # No v1 hierarchy has a controller without a name.
+    return next(reversed(list(_folders(root, ""))), None)
+
+
 def _folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and each one above it, since the tightest of their limits holds."""
     groups = {}

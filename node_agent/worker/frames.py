@@ -11,6 +11,10 @@ BIND, CALLS = 1, 2
 # To the agent. The last PIECE of a large result has a count of 1.
 READY, RESULTS, PIECE = 3, 4, 5
 
+# On a shim's control socket: when to kill its tree, and what it says if it has.
+FENCE = struct.Struct("<d")
+FENCED = b"fenced"
+
 # The template is sent these descriptors for each worker.
 FDS = ("control", "data", "page", "stdout", "stderr")
 

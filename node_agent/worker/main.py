@@ -5,7 +5,7 @@ import json
 import os
 import pickle
 import sys
-from time import perf_counter
+from time import monotonic
 from typing import NoReturn
 
 from lease_core import limits
@@ -63,7 +63,7 @@ class _Worker:
 
     def _run_batch(self, first: int, calls: list[WireCall]) -> None:
         begin, base, last = self._page.begin, self._base, first + len(calls) - 1
-        record, paged_bytes, sent_at = b"", 0, perf_counter()
+        record, paged_bytes, sent_at = b"", 0, monotonic()
         for number, call in enumerate(calls, first):
             if not begin(base + number, record):
                 # The agent voids all that it has relayed, so the rest is void too.
@@ -71,10 +71,11 @@ class _Worker:
                     self._send(b"", from_page=True)
                 return
             kind, blob, started_at = self._run(*call)
-            now = perf_counter()
+            now = monotonic()
             if self._is_fork:
                 # A call forked, and its child has come back here instead of exiting.
                 _exit(0)
+            self._page.time_call(0)
             record = RECORD.pack(number, kind, now - started_at, len(blob)) + blob
             if number == last or now - sent_at > _SEND_EVERY_S or paged_bytes + len(record) > CAPACITY_BYTES:
                 self._send(record, from_page=paged_bytes > 0)
@@ -90,8 +91,9 @@ class _Worker:
             try:
                 namespace.set_up(namespace.setup)
             except BaseException as error:
-                return SETUP_FAILED, self._pack(error), perf_counter()
-        started_at = perf_counter()
+                return SETUP_FAILED, self._pack(error), monotonic()
+        started_at = monotonic()
+        self._page.time_call(started_at)
         try:
             function = namespace.function(bundle_id)
             args, kwargs = load(arguments, "the call's arguments")

@@ -11,7 +11,7 @@ from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
 
 _SIZE_BYTES = 64 * 1024
 _HEADER_BYTES = 64
-_STARTED, _VOID_THROUGH, _FILLED, _COUNT, _REVOKED, _KILL_AT_NS = range(6)
+_STARTED, _VOID_THROUGH, _FILLED, _COUNT, _REVOKED, _KILL_AT_NS, _CALL_SINCE_NS = range(7)
 CAPACITY_BYTES = _SIZE_BYTES - _HEADER_BYTES
 
 
@@ -59,6 +59,10 @@ class Page:
         lockf(self._fd, LOCK_UN)
         return may_start
 
+    def time_call(self, since: float) -> None:
+        """Says when the running call began, on the monotonic clock; 0 once it has ended."""
+        self._words[_CALL_SINCE_NS] = int(since * 1e9)
+
     def is_revoked(self) -> bool:
         return bool(self._words[_REVOKED])
 
@@ -75,6 +79,9 @@ class Page:
         started = self._words[_STARTED]
         lockf(self._fd, LOCK_UN)
         return started
+
+    def call_since(self) -> float:
+        return self._words[_CALL_SINCE_NS] / 1e9
 
     def set_notice(self, is_revoked: bool, kill_at: float | None) -> None:
         # Both processes read the same monotonic clock.

@@ -4,16 +4,18 @@ import contextlib
 import os
 import select
 import signal
+import time
 import traceback
 from typing import NoReturn
 
-from node_agent.worker import main, tree
+from node_agent.worker import frames, main, tree
 
 
 def run(control: int, data: int, page: int, stdout: int, stderr: int) -> None:
     """Writes its pid to `control`, and later the worker's exit code if the worker ended by itself.
 
-    The agent closes its end of `control`, or dies, to have the tree killed.
+    The agent closes its end of `control`, or dies, to have the tree killed. It can also send times on
+    the monotonic clock: the tree is killed at the last one sent, whatever has become of the agent.
     """
     signal.set_wakeup_fd(-1)
     tree.close_all_but([control, data, page, stdout, stderr])
@@ -29,11 +31,19 @@ def run(control: int, data: int, page: int, stdout: int, stderr: int) -> None:
     watched.register(control, select.POLLIN)
     watched.register(child_ended, select.POLLIN)
     try:
-        while (code := tree.reap().get(worker)) is None:
-            if any(fd == control for fd, _ in watched.poll()):
-                return
-            os.read(child_ended, 4096)
         with contextlib.suppress(OSError):
+            fence_at: float | None = None
+            while (code := tree.reap().get(worker)) is None:
+                ready = dict(watched.poll(None if fence_at is None else max(0.0, 1000 * (fence_at - time.monotonic()))))
+                if not ready:
+                    os.write(control, frames.FENCED + b"\n")
+                    return
+                if child_ended in ready:
+                    os.read(child_ended, 4096)
+                if control in ready:
+                    if not (sent := os.read(control, 512 * frames.FENCE.size)):
+                        return
+                    (fence_at,) = frames.FENCE.unpack(sent[-frames.FENCE.size :])
             os.write(control, b"%d\n" % code)
     finally:
         tree.kill_children()

@@ -11,6 +11,8 @@ import signal
 from collections.abc import Container
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+# Some kernels are built without them.
+_HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
@@ -32,21 +34,27 @@ def set_name(name: str) -> None:
     _call_prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
 
 
-def children() -> list[int]:
-    own = os.getpid()
-    with contextlib.suppress(FileNotFoundError):
-        pids: list[int] = []
-        for thread in os.listdir("/proc/self/task"):
-            with open(f"/proc/self/task/{thread}/children") as listing:
+def children(parent: int) -> list[int]:
+    if not _HAS_CHILDREN_FILES:
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent_of(name) == parent]
+    pids: list[int] = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{parent}/task"):
+            with contextlib.suppress(FileNotFoundError), open(f"/proc/{parent}/task/{thread}/children") as listing:
                 pids += map(int, listing.read().split())
-        return pids
-    # Some kernels are built without those files.
-    return [int(name) for name in os.listdir("/proc") if name.isdigit() and _parent_of(name) == own]
+    return pids
+
+
+def descendants(ancestor: int) -> list[int]:
+    found = children(ancestor)
+    for pid in found:
+        found += children(pid)
+    return found
 
 
 def kill_children(spared: Container[int] = ()) -> None:
     """Returns once they and their descendants are gone. An unreaped child's pid cannot be reused."""
-    while doomed := [pid for pid in children() if pid not in spared]:
+    while doomed := [pid for pid in children(os.getpid()) if pid not in spared]:
         for pid in doomed:
             # One that has changed its user can only be waited for.
             with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -188,7 +188,7 @@ def test_a_request_that_does_not_fit_blocks_none_behind_it(sim):
 
 
 def test_a_decision_or_a_cancel_looks_at_neither_all_nodes_nor_all_requests(monkeypatch):
-    view = View(heeds_contention=False)
+    view = View(is_heads=True)
     manager = ClusterLeaseManager(view, Random(0))
     for n in range(1000):
         view.add(NodeSpec(f"n{n}", "", f"n{n}", room()), NodeLoad(1, NodeState.ALIVE, room()), f"link{n}")

@@ -24,7 +24,7 @@ def any_client(request, cluster, monkeypatch):
         monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
     with cluster.client() as client:
         yield client
-        assert any(link._shortcut for link in client._session._links.values()) == (request.param == "shortcut")
+        assert any(link.stream.shortcut for link in client._session._links.values()) == (request.param == "shortcut")
 
 
 def crash_at(bad, number, path, code=None):

@@ -268,7 +268,7 @@ def test_a_wrong_address_or_token(cluster):
 
 def test_the_shortcut_serves_nobody_without_a_ticket(cluster, client):
     client.executor(node="node-1").submit(where).result()
-    name = client._session._links[cluster.nodes[0].address]._shortcut.getpeername()
+    name = client._session._links[cluster.nodes[0].address].stream.shortcut.getpeername()
     with socket.socket(socket.AF_UNIX) as stranger:
         stranger.connect(name)
         stranger.sendall(bytes(16))

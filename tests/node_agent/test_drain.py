@@ -77,7 +77,7 @@ def test_the_node_has_stopped_and_requeued_before_it_acknowledges(sim):
     sim.client().request("starting")
     effects = node.machine.on_message("operator", m.Ask(1, m.Drain("a", deadline_s=9)), sim.net.now)
     sent = [type(effect.message) for effect in effects if hasattr(effect, "message")]
-    assert sent == [m.Rejected, m.Revoked, m.Status, m.Answer]
+    assert sent == [m.Rejected, m.Revoked, m.Status, m.Ask]
     assert node.machine.on_worker_started(node.starting[0], sim.net.now) == []
 
 

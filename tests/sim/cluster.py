@@ -4,13 +4,14 @@ import itertools
 from random import Random
 
 from cluster_mgr.coordinator import Coordinator
+from cluster_mgr.durable import AnswerWhenSaved, Save
 from lease_core import messages as m
 from lease_core.effects import Send
-from lease_core.leases import OCCUPYING, Account, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
+from lease_core.leases import OCCUPYING, Account, EndCause, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
 from lease_core.nodes import DrainReason, NodeSpec
 from lease_core.resources import UNIT, Demand, Room, custom_amounts
 from local_mgr import effects as e
-from node_agent.node import HEAD, Exit, Node
+from node_agent.node import HEAD, Exit, ExtendFences, Node
 from node_agent.peers import peer_address
 from tests.sim.network import Host, Network
 
@@ -38,6 +39,29 @@ def check_ledger(ledger):
     lent = sum(lease.lent_cpus for lease in held)
     assert ledger.free == Room(expected.cpus + lent, expected.gpus, expected.memory, expected.slots, expected.custom)
     assert min((*expected.gpus, expected.memory, *dict(expected.custom).values())) >= 0, "overcommitted"
+
+
+class HeadHost(Host):
+    """Its writes take time, and are lost if it dies first."""
+
+    def __init__(self, net, random, disk):
+        super().__init__(net, "head", Coordinator(random, net.now, [node for _, node in sorted(disk.items())]))
+        self.disk = disk
+        self._written_at = 0.0
+
+    def carry_out(self, effect):
+        if not isinstance(effect, (Save, AnswerWhenSaved)):
+            return super().carry_out(effect)
+        self._written_at = max(self._written_at, self.net.now + self.net.delay())
+        return self.net.at(self._written_at, lambda: self.is_alive and self._on_written(effect))
+
+    def _on_written(self, effect):
+        if isinstance(effect, AnswerWhenSaved):
+            super().carry_out(effect.asker.answer(effect.message))
+        elif effect.node:
+            self.disk[effect.name] = effect.node
+        else:
+            self.disk.pop(effect.name, None)
 
 
 class AgentHost(Host):
@@ -114,7 +138,7 @@ class AgentHost(Host):
                 self.fetching.add(effect.lease_id)
             case e.CancelFetch():
                 self.fetching.remove(effect.lease_id)
-            case e.AttachWorker() | e.WarnWorker():
+            case e.AttachWorker() | e.WarnWorker() | ExtendFences():
                 pass
             case Exit():
                 self.has_exited = True
@@ -126,7 +150,7 @@ class AgentHost(Host):
         if worker in self.workers:
             self.workers.remove(worker)
             self.busy.discard(worker)
-            self.event("on_worker_exited", worker, detail, 0)
+            self.event("on_worker_exited", worker, detail, 0, EndCause.CRASHED)
 
 
 class Caller(Host):
@@ -192,13 +216,14 @@ class Cluster:
         self.net = net or Network()
         self.net.after_step = self.check
         self.agents = {}
+        self.disk = {}
         self._random = Random(seed)
         self._numbers = itertools.count(1)
         self.start_head()
         self.operator = self.client()
 
     def start_head(self):
-        self.head = Host(self.net, "head", Coordinator(Random(self._random.random()), self.net.now))
+        self.head = HeadHost(self.net, Random(self._random.random()), self.disk)
 
     def add(self, name, labels=None, python="3.11", **sizes):
         total = room(**sizes)

@@ -5,14 +5,16 @@ import itertools
 
 from lease_core.effects import CloseLink, Log, Send
 
-TICK_S = 0.05
-
 
 class Network:
-    def __init__(self, delay=lambda: 0.0):
+    def __init__(self, delay=lambda: 0.0, tick_s=0.05):
         self.now = 1000.0
         self.hosts = {}
         self.delay = delay
+        self.tick_s = tick_s
+        # Addresses that nothing can reach.
+        self.cut_off = set()
+        self.duplicates = lambda message: False
         self.transcript = []
         self.after_step = lambda: None
         self._events = []
@@ -57,6 +59,12 @@ class End:
             self.is_open = False
             self._carry(lambda other: other.host.on_closed(other))
 
+    def sever(self, notice_s):
+        """Loses what is on its way. Each end finds out in its own time."""
+        for end in filter(None, (self, self.other)):
+            end.other = None
+            end.host.later(lambda end=end: end.host.on_closed(end), notice_s(end))
+
     def _carry(self, action):
         net = self.host.net
         self._clear_at = max(self._clear_at, net.now + net.delay())
@@ -74,7 +82,7 @@ class Host:
         self._numbers = itertools.count(1)
         self._pass_is_due = False
         net.hosts[address] = self
-        self.later(self._tick, TICK_S)
+        self.later(self._tick, self.net.tick_s)
 
     def later(self, action, after_s=0.0):
         self.net.soon(lambda: self.is_alive and action(), after_s)
@@ -82,7 +90,9 @@ class Host:
     def dial(self, link, address):
         end = self.ends[link] = End(self, link)
         other = self.net.hosts.get(address)
-        if other and other.is_alive:
+        if self.net.cut_off & {self.address, address}:
+            self.later(lambda: self.on_closed(end), 3)
+        elif other and other.is_alive:
             name = f"in {next(other._numbers)}"
             end.other = other.ends[name] = End(other, name)
             end.other.other = end
@@ -92,6 +102,9 @@ class Host:
     def deliver(self, end, message):
         self.net.note(end.other.host.address, "->", self.address, message)
         self.receive(end.link, message)
+        if self.net.duplicates(message):
+            self.net.note("and again")
+            self.receive(end.link, message)
 
     def receive(self, link, message):
         self.apply(self.machine.on_message(link, message, self.net.now))
@@ -143,4 +156,4 @@ class Host:
 
     def _tick(self):
         self.apply(())
-        self.later(self._tick, TICK_S)
+        self.later(self._tick, self.net.tick_s)

@@ -61,6 +61,8 @@ class Message(_message.Message):
     GOODBYE_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
     SHORTCUT_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
+    ACK_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
     FORWARD_FIELD_NUMBER: _builtins.int
@@ -81,6 +83,7 @@ class Message(_message.Message):
     POLL_FIELD_NUMBER: _builtins.int
     PEERS_FIELD_NUMBER: _builtins.int
     CONTENDED_FIELD_NUMBER: _builtins.int
+    HEARD_FIELD_NUMBER: _builtins.int
     ASK_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
@@ -93,6 +96,7 @@ class Message(_message.Message):
     LEASE_LIST_FIELD_NUMBER: _builtins.int
     WHY_FIELD_NUMBER: _builtins.int
     EXPLANATION_FIELD_NUMBER: _builtins.int
+    DURABLY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def calls(self) -> Global___Calls: ...
     @_builtins.property
@@ -117,6 +121,10 @@ class Message(_message.Message):
     def refused(self) -> Global___Refused: ...
     @_builtins.property
     def shortcut(self) -> Global___Shortcut: ...
+    @_builtins.property
+    def resumed(self) -> Global___Resumed: ...
+    @_builtins.property
+    def ack(self) -> Global___Ack: ...
     @_builtins.property
     def request(self) -> Global___Request: ...
     @_builtins.property
@@ -158,6 +166,8 @@ class Message(_message.Message):
     @_builtins.property
     def contended(self) -> Global___Contended: ...
     @_builtins.property
+    def heard(self) -> Global___Heard: ...
+    @_builtins.property
     def ask(self) -> Global___Ask: ...
     @_builtins.property
     def answer(self) -> Global___Answer: ...
@@ -181,6 +191,8 @@ class Message(_message.Message):
     def why(self) -> Global___Why: ...
     @_builtins.property
     def explanation(self) -> Global___Explanation: ...
+    @_builtins.property
+    def durably(self) -> Global___Durably: ...
     def __init__(
         self,
         *,
@@ -196,6 +208,8 @@ class Message(_message.Message):
         goodbye: Global___Goodbye | None = ...,
         refused: Global___Refused | None = ...,
         shortcut: Global___Shortcut | None = ...,
+        resumed: Global___Resumed | None = ...,
+        ack: Global___Ack | None = ...,
         request: Global___Request | None = ...,
         cancel: Global___Cancel | None = ...,
         forward: Global___Forward | None = ...,
@@ -216,6 +230,7 @@ class Message(_message.Message):
         poll: Global___Poll | None = ...,
         peers: Global___Peers | None = ...,
         contended: Global___Contended | None = ...,
+        heard: Global___Heard | None = ...,
         ask: Global___Ask | None = ...,
         answer: Global___Answer | None = ...,
         done: Global___Done | None = ...,
@@ -228,12 +243,13 @@ class Message(_message.Message):
         lease_list: Global___LeaseList | None = ...,
         why: Global___Why | None = ...,
         explanation: Global___Explanation | None = ...,
+        durably: Global___Durably | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "resumed", b"resumed", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "answer", b"answer", "ask", b"ask", "calls", b"calls", "cancel", b"cancel", "claim", b"claim", "claimed", b"claimed", "contended", b"contended", "cordon", b"cordon", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "kind", b"kind", "lease_list", b"lease_list", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "request", b"request", "results", b"results", "resumed", b"resumed", "retire", b"retire", "return_lease", b"return_lease", "revoked", b"revoked", "shortcut", b"shortcut", "status", b"status", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "resumed", "ack", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "heard", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation", "durably"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -372,9 +388,11 @@ class Shape(_message.Message):
     STRATEGY_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     PYTHON_FIELD_NUMBER: _builtins.int
+    FENCED_FIELD_NUMBER: _builtins.int
     strategy: _builtins.str
     node: _builtins.str
     python: _builtins.str
+    fenced: _builtins.bool
     @_builtins.property
     def demand(self) -> Global___Demand: ...
     @_builtins.property
@@ -387,10 +405,11 @@ class Shape(_message.Message):
         strategy: _builtins.str = ...,
         node: _builtins.str = ...,
         python: _builtins.str = ...,
+        fenced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "node", b"node", "python", b"python", "selectors", b"selectors", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "fenced", b"fenced", "node", b"node", "python", b"python", "selectors", b"selectors", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -435,6 +454,7 @@ class LeaseRequest(_message.Message):
     TTL_S_FIELD_NUMBER: _builtins.int
     INFEASIBLE_AFTER_S_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_S_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kind: _builtins.str
     prefer_node: _builtins.str
@@ -442,6 +462,7 @@ class LeaseRequest(_message.Message):
     reuse_worker: _builtins.bool
     ttl_s: _builtins.float
     infeasible_after_s: _builtins.float
+    time_limit_s: _builtins.float
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -461,14 +482,20 @@ class LeaseRequest(_message.Message):
         ttl_s: _builtins.float = ...,
         infeasible_after_s: _builtins.float | None = ...,
         inputs: _abc.Iterable[_builtins.str] | None = ...,
+        time_limit_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "account", b"account", "infeasible_after_s", b"infeasible_after_s", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "_time_limit_s", b"_time_limit_s", "account", b"account", "infeasible_after_s", b"infeasible_after_s", "shape", b"shape", "time_limit_s", b"time_limit_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "account", b"account", "home", b"home", "id", b"id", "infeasible_after_s", b"infeasible_after_s", "inputs", b"inputs", "kind", b"kind", "prefer_node", b"prefer_node", "reuse_worker", b"reuse_worker", "shape", b"shape", "ttl_s", b"ttl_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "_time_limit_s", b"_time_limit_s", "account", b"account", "home", b"home", "id", b"id", "infeasible_after_s", b"infeasible_after_s", "inputs", b"inputs", "kind", b"kind", "prefer_node", b"prefer_node", "reuse_worker", b"reuse_worker", "shape", b"shape", "time_limit_s", b"time_limit_s", "ttl_s", b"ttl_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__infeasible_after_s: _TypeAlias = _typing.Literal["infeasible_after_s"]  # noqa: Y015
     _WhichOneofArgType__infeasible_after_s: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s"]  # noqa: Y015
+    _WhichOneofReturnType__time_limit_s: _TypeAlias = _typing.Literal["time_limit_s"]  # noqa: Y015
+    _WhichOneofArgType__time_limit_s: _TypeAlias = _typing.Literal["_time_limit_s", b"_time_limit_s"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__infeasible_after_s) -> _WhichOneofReturnType__infeasible_after_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_s) -> _WhichOneofReturnType__time_limit_s | None: ...
 
 Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
 
@@ -803,21 +830,68 @@ class Hello(_message.Message):
 
     PROTOCOL_FIELD_NUMBER: _builtins.int
     MACHINE_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     machine: _builtins.str
+    session: _builtins.str
+    resumes: _builtins.bool
+    received: _builtins.int
     def __init__(
         self,
         *,
         protocol: _builtins.int = ...,
         machine: _builtins.str = ...,
+        session: _builtins.str = ...,
+        resumes: _builtins.bool = ...,
+        received: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "protocol", b"protocol"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine", b"machine", "protocol", b"protocol", "received", b"received", "resumes", b"resumes", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Resumed(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIVED_FIELD_NUMBER: _builtins.int
+    received: _builtins.int
+    def __init__(
+        self,
+        *,
+        received: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["received", b"received"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resumed: _TypeAlias = Resumed  # noqa: Y015
+
+@_typing.final
+class Ack(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECEIVED_FIELD_NUMBER: _builtins.int
+    received: _builtins.int
+    def __init__(
+        self,
+        *,
+        received: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["received", b"received"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ack: _TypeAlias = Ack  # noqa: Y015
 
 @_typing.final
 class Welcome(_message.Message):
@@ -1359,10 +1433,12 @@ class Status(_message.Message):
     MARK_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     POLL_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     incarnation: _builtins.str
     mark: _builtins.str
     poll: _builtins.int
+    stamp: _builtins.float
     @_builtins.property
     def load(self) -> Global___NodeLoad: ...
     @_builtins.property
@@ -1385,14 +1461,34 @@ class Status(_message.Message):
         mark: _builtins.str = ...,
         drain: Global___DrainProgress | None = ...,
         poll: _builtins.int = ...,
+        stamp: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "ended", b"ended", "incarnation", b"incarnation", "leases", b"leases", "load", b"load", "mark", b"mark", "node", b"node", "poll", b"poll", "settled", b"settled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "ended", b"ended", "incarnation", b"incarnation", "leases", b"leases", "load", b"load", "mark", b"mark", "node", b"node", "poll", b"poll", "settled", b"settled", "stamp", b"stamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Status: _TypeAlias = Status  # noqa: Y015
+
+@_typing.final
+class Heard(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAMP_FIELD_NUMBER: _builtins.int
+    stamp: _builtins.float
+    def __init__(
+        self,
+        *,
+        stamp: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heard: _TypeAlias = Heard  # noqa: Y015
 
 @_typing.final
 class Poll(_message.Message):
@@ -1502,6 +1598,26 @@ class Answer(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Durably(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def message(self) -> Global___Message: ...
+    def __init__(
+        self,
+        *,
+        message: Global___Message | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Durably: _TypeAlias = Durably  # noqa: Y015
 
 @_typing.final
 class Done(_message.Message):

@@ -23,6 +23,10 @@ at the same address or at another of the cluster's. The other status codes are:
   NOT_FOUND            no such node or lease
   FAILED_PRECONDITION  an idle drain was refused
   RESOURCE_EXHAUSTED   a field is past one of the cluster's limits
+  ABORTED              a drain, cordon or uncordon is in force, but the head could not store it
+
+Off loopback, listeners use TLS. Trust the CA that `leaselet ca` prints, and expect the server name
+"leaselet", unless the cluster was given certificates of its own.
 
 All times are durations in seconds, so the machines' clocks need not agree.
 """
@@ -399,6 +403,8 @@ class Failure(_message.Message):
         """The id was cancelled, or its lease has ended. Ask again with a new one."""
         TYPE_WORKER_LOST: Failure._Type.ValueType  # 4
         """The node could not start a worker process."""
+        TYPE_LIMIT_EXCEEDED: Failure._Type.ValueType  # 5
+        """The owner has too many requests waiting."""
 
     class Type(_Type, metaclass=_TypeEnumTypeWrapper): ...
     TYPE_UNSPECIFIED: Failure.Type.ValueType  # 0
@@ -410,6 +416,8 @@ class Failure(_message.Message):
     """The id was cancelled, or its lease has ended. Ask again with a new one."""
     TYPE_WORKER_LOST: Failure.Type.ValueType  # 4
     """The node could not start a worker process."""
+    TYPE_LIMIT_EXCEEDED: Failure.Type.ValueType  # 5
+    """The owner has too many requests waiting."""
 
     TYPE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int

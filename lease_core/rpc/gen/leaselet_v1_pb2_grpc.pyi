@@ -23,6 +23,10 @@ at the same address or at another of the cluster's. The other status codes are:
   NOT_FOUND            no such node or lease
   FAILED_PRECONDITION  an idle drain was refused
   RESOURCE_EXHAUSTED   a field is past one of the cluster's limits
+  ABORTED              a drain, cordon or uncordon is in force, but the head could not store it
+
+Off loopback, listeners use TLS. Trust the CA that `leaselet ca` prints, and expect the server name
+"leaselet", unless the cluster was given certificates of its own.
 
 All times are durations in seconds, so the machines' clocks need not agree.
 """
