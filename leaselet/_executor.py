@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, Unpack
 
-from lease_core.errors import LeaseRevoked
+from lease_core.errors import LeaseRevoked, WorkerLost
 from lease_core.leases import LeaseKind
 from lease_core.quantities import check_count
 from leaselet import _at_exit, _home, _mapping
@@ -106,13 +106,14 @@ class Executor(concurrent.futures.Executor):
         checked = check_options(options, LeaseKind.EXECUTOR)
         _check_pool(max_workers, initializer, max_tasks_per_child)
         with ExitStack() as owned:
-            if is_private := local or not os.environ.get("LEASELET_ADDRESS"):
-                address, token = owned.enter_context(private_cluster(checked.request.shape.demand, max_workers))
-                # No other node will join.
+            if local or not os.environ.get("LEASELET_ADDRESS"):
+                agent, token = owned.enter_context(private_cluster(checked.request.shape.demand, max_workers))
+                session = Session(agent.address, token)
+                # No other node will ever join, so nothing must wait for one.
                 checked = replace(checked, request=replace(checked.request, infeasible_after_s=0.0))
+                agent.on_exit = partial(session.fail, partial(WorkerLost, "the executor's own cluster has died"))
             else:
-                address, token = _home.find_cluster(None, None)
-            session = Session(address, token, is_private)
+                session = Session(*_home.find_cluster(None, None))
             owned.callback(session.close)
             self._start(session, owned, checked, max_workers, initializer, initargs, max_tasks_per_child)
 

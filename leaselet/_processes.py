@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -74,6 +74,7 @@ class Child:
         finally:
             os.close(their_news)
         self.pid = self._process.pid
+        self.on_exit: Callable[[], object] | None = None
         self._exited = threading.Event()
         threading.Thread(target=self._reap, name=f"leaselet pid {self.pid}", daemon=True).start()
 
@@ -98,6 +99,8 @@ class Child:
     def _reap(self) -> None:
         self._process.wait()
         self._exited.set()
+        if self.on_exit:
+            self.on_exit()
 
 
 def stop(children: Iterable[Child]) -> None:
@@ -164,8 +167,8 @@ class Launcher:
 
 
 @contextlib.contextmanager
-def private_cluster(demand: Demand, max_workers: int | None) -> Iterator[tuple[str, str]]:
-    """Gives the address and token of one node, with room for `max_workers` such leases or else the machine's."""
+def private_cluster(demand: Demand, max_workers: int | None) -> Iterator[tuple[Child, str]]:
+    """Gives the agent and token of one node, with room for `max_workers` such leases or else the machine's."""
     with contextlib.closing(Launcher(_home.new_token(), None, os.getpid())) as launcher:
         head = launcher.start_head()
         agent = launcher.start_agent(
@@ -177,4 +180,4 @@ def private_cluster(demand: Demand, max_workers: int | None) -> Iterator[tuple[s
         )
         head.wait_until_ready()
         agent.wait_until_ready()
-        yield agent.address, launcher.token
+        yield agent, launcher.token

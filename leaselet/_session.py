@@ -16,7 +16,7 @@ from queue import Empty, SimpleQueue
 
 from lease_core import limits
 from lease_core.effects import CloseLink, Effect, Send
-from lease_core.errors import ClusterUnavailable, ErrorCode, WorkerLost
+from lease_core.errors import ClusterUnavailable, ErrorCode
 from lease_core.messages import Message, Refused, Welcome
 from lease_core.rpc.security import Security
 from leaselet import _at_exit
@@ -32,13 +32,12 @@ _CLOSED = partial(ClusterUnavailable, "the client was closed")
 
 
 class Session:
-    def __init__(self, address: str, token: str, is_private: bool = False) -> None:
+    def __init__(self, address: str, token: str) -> None:
         self.id = secrets.token_hex(4)
         self.settler = Settler()
         # Once set, it is what all work fails with.
         self.closed: Callable[[], BaseException] | None = None
         self.security = Security(token)
-        self._is_private = is_private
         self._lock = threading.Lock()
         self._posted: deque[Callable[[], object]] = deque()
         self._alarm: SimpleQueue[None] = SimpleQueue()
@@ -78,6 +77,9 @@ class Session:
     def close_soon(self) -> None:
         """For a finaliser, which may run in the middle of a step."""
         self.post(partial(self._close, _CLOSED))
+
+    def fail(self, error: Callable[[], BaseException]) -> None:
+        self.post(partial(self._close, error, cancels=False))
 
     def close(self) -> None:
         """Ends all work at once. The machine need not be whole afterwards, so any thread may step it."""
@@ -146,9 +148,6 @@ class Session:
         def report() -> None:
             if self._links.get(link.address) is link:
                 del self._links[link.address]
-                if self._is_private:
-                    # No node will ever join to take over.
-                    self._close(partial(WorkerLost, "the executor's own cluster has died"), cancels=False)
                 self.router.on_link_lost(link.address, why, time.monotonic())
 
         self._on_event(link, report, why)

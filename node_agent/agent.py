@@ -13,6 +13,7 @@ from cluster_mgr.service.outbox import Outbox
 from cluster_mgr.service.process import StartupError
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.addresses import is_loopback, split_address
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
 from lease_core.launch import AgentLaunch
@@ -75,6 +76,11 @@ class Agent(Host):
             super().receive(link, message)
             if isinstance(message, m.Registered) and link == HEAD:
                 structlog.get_logger().info("joined the cluster", head=self._heads[0], address=self._node.spec.address)
+                if self._security.uses_tls(self._heads[0]) and is_loopback(
+                    split_address("", self._node.spec.address)[0]
+                ):
+                    advice = "give --address as other machines dial the head, or set --listen"
+                    structlog.get_logger().warning("other machines cannot reach this node", advice=advice)
                 self.joined.set()
 
     def close_link(self, link: Link, outbox: Outbox) -> None:

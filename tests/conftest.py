@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 import leaselet
-from tests.processes import Gate, Program, is_alive, processes_of, wait_for
+from tests.processes import Gate, Program, cli, is_alive, processes_of, wait_for
 from tests.sim.cluster import Cluster
 
 
@@ -70,6 +70,20 @@ def script(tmp_path):
         return started[-1]
 
     yield script
+    for program in started:
+        program.stop()
+
+
+@pytest.fixture
+def spawn():
+    """Starts `leaselet` commands that go on running."""
+    started = []
+
+    def spawn(*args, **options):
+        started.append(cli(*args, **options))
+        return started[-1]
+
+    yield spawn
     for program in started:
         program.stop()
 

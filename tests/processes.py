@@ -1,7 +1,9 @@
 """For tests on real processes. They wait for a condition, never for a time."""
 
 import contextlib
+import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -38,6 +40,15 @@ def tree_of(pid):
 def processes_of(cluster):
     ours = {child.pid for child in psutil.Process().children()}
     return [process for node in (cluster.head, *cluster.nodes) if node.pid in ours for process in tree_of(node.pid)]
+
+
+@contextlib.contextmanager
+def reserved_address():
+    """Nothing listens on it, and nothing else is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 def states(client):
@@ -92,6 +103,15 @@ class Program(subprocess.Popen):
         assert line, self.stderr.read()
         return line.rstrip("\n")
 
+    def log_until(self, event):
+        """Reads a head's or an agent's log up to an event, and gives that line's fields."""
+        seen = []
+        for line in self.stderr:
+            seen.append(line)
+            if line.startswith("{") and (fields := json.loads(line))["event"].startswith(event):
+                return fields
+        raise AssertionError(f"it ended before {event!r}: {''.join(seen)}")
+
     def finish(self):
         self.out, self.err = self.communicate(timeout=PATIENCE_S)
         return self
@@ -109,5 +129,5 @@ class Program(subprocess.Popen):
             pipe.close()
 
 
-def cli(*args, env=None, **options):
-    return Program([sys.executable, "-m", "leaselet", *args], env, **options)
+def cli(*args, env=None, inside=(), **options):
+    return Program([*inside, sys.executable, "-m", "leaselet", *args], env, **options)

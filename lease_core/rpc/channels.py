@@ -80,23 +80,22 @@ _CAUSES = {
 }
 
 
+_UNTRUSTED = ("certificate_verify", "certificate signature", "bad_signature", "peer name", "hostname verif")
+
+
 def is_handshake_failure(details: str | None) -> bool:
     """Whether something took the connection, and then would not speak as it was spoken to."""
     text = (details or "").lower()
-    excuses = ("refused", "timed out", "timeout", "certificate_verify", "unreachable")
+    excuses = ("refused", "timed out", "timeout", "unreachable", *_UNTRUSTED)
     return "failed to connect" in text and not any(excuse in text for excuse in excuses)
 
 
 def interpret(status: grpc.StatusCode, details: str | None, address: str) -> tuple[ErrorCode, str]:
     code = _CODE_OF.get(status, ErrorCode.UNAVAILABLE)
     text = details or status.name.lower()
-    if code is ErrorCode.UNAVAILABLE and any(
-        sign in text.lower() for sign in ("certificate_verify", "peer name", "hostname verif")
-    ):
-        return (
-            ErrorCode.UNAUTHENTICATED,
-            f"the certificate of {address} is not trusted: the token, or LEASELET_TLS_CA, is not that cluster's",
-        )
+    if code is ErrorCode.UNAVAILABLE and any(sign in text.lower() for sign in _UNTRUSTED):
+        cause = "the token or LEASELET_TLS_CA is not that cluster's, or the certificate is for another host"
+        return ErrorCode.UNAUTHENTICATED, f"the certificate of {address} is not trusted: {cause}"
     if code is ErrorCode.UNAUTHENTICATED:
         return code, f"{address} refused the token; use the cluster's own, in LEASELET_TOKEN or a token file"
     if code is ErrorCode.UNAVAILABLE:

@@ -52,12 +52,12 @@ class Security:
         return grpc.ssl_server_credentials([certificates.issue(self._token, SERVER_NAME)])
 
     def channel(self, address: str) -> grpc.Channel:
-        if self._uses_tls(address):
+        if self.uses_tls(address):
             return grpc.secure_channel(address, *self._tls)
         return grpc.insecure_channel(address, CLIENT_OPTIONS)
 
     def aio_channel(self, address: str) -> grpc.aio.Channel:
-        if self._uses_tls(address):
+        if self.uses_tls(address):
             return grpc.aio.secure_channel(address, *self._tls)
         return grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
 
@@ -72,7 +72,7 @@ class Security:
         self._secured ^= {address}
         return True
 
-    def _uses_tls(self, address: str) -> bool:
+    def uses_tls(self, address: str) -> bool:
         return not self._is_off and bool(self._own_authority or address in self._secured or not _is_local(address))
 
     @functools.cached_property

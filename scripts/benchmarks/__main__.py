@@ -12,7 +12,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from scripts.benchmarks import systems
+from scripts.benchmarks import recovery, systems
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # Figure, its heading, whether more is better, and how many times better than Ray Leaselet must be.
@@ -53,13 +53,20 @@ def report(runs: dict[str, list[dict[str, float]]]) -> bool:
 def main() -> None:
     peers = [name for name in systems.SYSTEMS if name != "Leaselet"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--only", choices=["calls", "recovery"])
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.workers < 1:
         parser.error("--rounds and --workers must be 1 or more")
     bring_up_loopback()
+    all_hold = arguments.only == "recovery" or compare(arguments)
+    all_hold &= arguments.only == "calls" or recovery.report(arguments.rounds)
+    sys.exit(0 if all_hold else 1)
+
+
+def compare(arguments: argparse.Namespace) -> bool:
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["Leaselet", *arguments.peers]}
     # By turns, so that a noisy spell on the machine falls on all of them.
     for number in range(arguments.rounds):
@@ -70,7 +77,7 @@ def main() -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"\nEmpty calls through submit, on {arguments.workers} workers and {cores} cores ({platform.machine()}).")
     print(f"Python {platform.python_version()}, {versions}.")
-    sys.exit(0 if report(runs) else 1)
+    return report(runs)
 
 
 main()

@@ -17,19 +17,6 @@ def run(*args, env=None):
     return cli(*args, env=env).output()
 
 
-@pytest.fixture
-def spawn():
-    started = []
-
-    def spawn(*args, **options):
-        started.append(cli(*args, **options))
-        return started[-1]
-
-    yield spawn
-    for program in started:
-        program.stop()
-
-
 def test_a_newcomers_first_cluster(tmp_path):
     run("up", "--nodes", 2, "--cpus", 1, "--gpus", 1)
     try:

@@ -181,7 +181,9 @@ def test_a_global_that_cannot_be_pickled_is_named(script, cluster):
 
 
 BLOCKED = """
-    import time, leaselet
+    import signal, time, leaselet
+    # As at a terminal. A shell that runs the tests in the background hands SIGINT down ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     def block():
         print("running", flush=True)
         time.sleep(999)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 
 from lease_core.effects import CloseLink, Log, Send
 
@@ -49,6 +50,7 @@ class End:
         self.host, self.link = host, link
         self.other = None
         self.is_open = True
+        self.owed = Counter()
         self._clear_at = 0.0
 
     def send(self, message):

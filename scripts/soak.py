@@ -1,0 +1,151 @@
+"""Runs calls under random faults. Fails if a result is lost or wrong, or if the head or an agent keeps growing."""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from unittest import mock
+
+import psutil
+
+import leaselet
+from lease_core import addresses
+
+_RESULT_TIMEOUT_S = 120
+# How far the last quarter's median may be above the third's.
+_ALLOWED_GROWTH = {"MiB": 3.0, "threads": 2, "descriptors": 12}
+
+
+def work(number: int, seconds: float, padding: bytes) -> tuple[int, int]:
+    time.sleep(seconds)
+    return number * number, len(padding)
+
+
+def load(cluster: leaselet.LocalCluster, random: Random, stop: threading.Event) -> int:
+    """Clients and executors come and go too, as that is where leaks would be."""
+    checked = 0
+    while not stop.is_set():
+        try:
+            client = cluster.client()
+        except leaselet.ClusterUnavailable:
+            # Only a client that has connected waits for the head.
+            time.sleep(0.2)
+            continue
+        with client:
+            for _ in range(5):
+                pool = client.executor(retries=1000, cpus=random.choice([0.5, 1]), memory=random.choice([None, "1GiB"]))
+                calls = [
+                    (
+                        checked + n,
+                        random.choices([0, 0.02, 0.5], [300, 20, 1])[0],
+                        bytes(random.choices([0, 2**20], [200, 1])[0]),
+                    )
+                    for n in range(random.randint(1, 600))
+                ]
+                for (number, _, padding), future in zip(
+                    calls, [pool.submit(work, *call) for call in calls], strict=True
+                ):
+                    if (result := future.result(_RESULT_TIMEOUT_S)) != (number * number, len(padding)):
+                        raise AssertionError(f"call {number} gave {result}")
+                pool.shutdown()
+                checked += len(calls)
+    return checked
+
+
+class Faults:
+    """The first two agents are never killed, nor is the head after the first quarter: their growth is measured."""
+
+    def __init__(self, cluster: leaselet.LocalCluster, random: Random) -> None:
+        self.counts: Counter[str] = Counter()
+        self._cluster, self._random = cluster, random
+        self._client = cluster.client()
+        self._spare = cluster.add_node()
+
+    def strike(self, may_kill_head: bool) -> None:
+        kinds = ["drain", "deadline", "sigterm", "sigkill", "crash worker", "freeze node", "freeze head"]
+        kind = self._random.choice(kinds + ["restart head"] * 2 * may_kill_head)
+        self.counts[kind] += 1
+        node = self._random.choice([*self._cluster.nodes[:2], self._spare])
+        if kind in ("drain", "deadline"):
+            self._client.drain(node.name, deadline=0 if kind == "deadline" else None)
+            self._client.uncordon(node.name)
+        elif kind in ("sigterm", "sigkill"):
+            self._spare.terminate() if kind == "sigterm" else self._spare.kill()
+            self._spare = self._cluster.add_node()
+        elif kind == "crash worker":
+            with contextlib.suppress(psutil.NoSuchProcess, StopIteration):
+                next(
+                    p for p in psutil.Process(node.pid).children(recursive=True) if p.name() == "leaselet-worker"
+                ).kill()
+        elif kind == "restart head":
+            self._cluster.head.restart()
+        else:
+            pid = node.pid if kind == "freeze node" else self._cluster.head.pid
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(self._random.choice([0.5, 3, 12]))
+            os.kill(pid, signal.SIGCONT)
+
+
+def sample(pid: int) -> dict[str, float]:
+    process = psutil.Process(pid)
+    return {
+        "MiB": process.memory_info().rss / 2**20,
+        "threads": process.num_threads(),
+        "descriptors": process.num_fds(),
+    }
+
+
+def report(samples: dict[str, list[list[dict[str, float]]]]) -> bool:
+    is_level = True
+    print(f"\n{'Median in each quarter':<24}" + "".join(f"{quarter:>8}" for quarter in (1, 2, 3, 4)))
+    for name, quarters in samples.items():
+        for figure, allowed in _ALLOWED_GROWTH.items():
+            medians = [statistics.median(taken[figure] for taken in quarter) for quarter in quarters]
+            grows = medians[3] > medians[2] + allowed
+            is_level &= not grows
+            print(f"  {name + ' ' + figure:<22}" + "".join(f"{value:>8.1f}" for value in medians) + "  GROWS" * grows)
+    return is_level
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--state-dir", help="where to keep the cluster's logs")
+    arguments = parser.parse_args()
+    random, stop, here = Random(arguments.seed), threading.Event(), addresses.machine_id()
+    with (
+        # Half of the links go by gRPC, as from another machine.
+        mock.patch.object(addresses, "machine_id", lambda: Random().choice([here, "elsewhere"])),
+        ThreadPoolExecutor() as threads,
+        leaselet.LocalCluster(2, cpus=2, state_dir=arguments.state_dir) as cluster,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(stop.set)
+        faults = Faults(cluster, random)
+        loads = [threads.submit(load, cluster, Random(random.random()), stop) for _ in range(2)]
+        watched = [cluster.head, *cluster.nodes[:2]]
+        samples: dict[str, list[list[dict[str, float]]]] = {process.name: [[], [], [], []] for process in watched}
+        for quarter in range(4):
+            until = time.monotonic() + arguments.minutes * 15
+            while time.monotonic() < until and not any(job.done() for job in loads):
+                faults.strike(may_kill_head=quarter == 0)
+                time.sleep(random.uniform(1, 4))
+                for process in watched:
+                    samples[process.name][quarter].append(sample(process.pid))
+            print(f"Quarter {quarter + 1}: {faults.counts.total()} faults so far.", flush=True)
+        stop.set()
+        print(
+            f"{sum(job.result() for job in loads):,} calls, each with the right result. Faults: {dict(faults.counts)}"
+        )
+    sys.exit(0 if report(samples) else "Something keeps growing.")
+
+
+main()

@@ -1,0 +1,121 @@
+"""Whatever is malformed gets a clear status, and changes nothing."""
+
+import math
+from dataclasses import replace
+
+import grpc
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lease_core import messages as m
+from lease_core.leases import Shape
+from lease_core.nodes import NodeLoad, NodeSpec, NodeState
+from lease_core.resources import Demand
+from lease_core.rpc import codec
+from lease_core.rpc.gen import leaselet_internal_pb2 as internal
+from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from tests.e2e.test_protocol import WithToken, status_of
+from tests.sim.cluster import request, room
+
+Code = grpc.StatusCode
+BAD_NUMBERS = st.sampled_from([math.nan, -math.inf, 1e300]) | st.floats(max_value=-1e-9)
+BAD_NAMES = st.text(max_size=9).map(lambda text: f"{text} \x1b") | st.integers(129, 50_000).map("n".__mul__)
+UNKNOWN = st.from_regex(r"unknown[a-z0-9]{0,9}", fullmatch=True)
+
+
+def one_of(**choices):
+    return st.one_of(st.fixed_dictionaries({name: values}) for name, values in choices.items())
+
+
+BAD_RESOURCES = one_of(
+    cpus=BAD_NUMBERS | st.just(math.inf),
+    gpus=BAD_NUMBERS | st.just(2.5),
+    memory_bytes=st.integers(2**61, 2**64 - 1),
+    slots=st.sampled_from([-1, 1]),
+    custom=one_of(x=BAD_NUMBERS, cpus=st.just(1)) | st.dictionaries(BAD_NAMES, st.just(1), min_size=1, max_size=1),
+)
+BAD_IDS = BAD_NAMES | st.just("")
+CASES = {
+    "RequestLease": (
+        {"lease_id": "fine"},
+        one_of(
+            lease_id=BAD_IDS,
+            resources=BAD_RESOURCES,
+            labels=one_of(k=st.sampled_from(["", "in(", "!", "v" * 5000]))
+            | st.just({f"k{n}": "v" for n in range(999)}),
+            strategy=st.integers(4, 999) | st.just(-1),
+            node=BAD_NAMES,
+            prefer_node=BAD_NAMES,
+            user=st.just("u" * 999),
+            ttl_s=BAD_NUMBERS | st.sampled_from([0, math.inf]),
+            infeasible_after_s=BAD_NUMBERS,
+        ),
+    ),
+    "RenewLease": ({}, one_of(lease_id=BAD_IDS | UNKNOWN)),
+    "ReturnLease": ({}, one_of(lease_id=BAD_IDS)),
+    "CancelLease": ({}, one_of(lease_id=BAD_IDS)),
+    "DrainNode": (
+        {"node": "node-1"},
+        one_of(
+            node=BAD_NAMES | UNKNOWN,
+            reason=st.integers(4, 999),
+            deadline_s=BAD_NUMBERS | st.just(math.inf),
+            message=st.just("m" * 99_999),
+        ),
+    ),
+    "CordonNode": ({}, one_of(node=BAD_NAMES | UNKNOWN)),
+    "UncordonNode": ({}, one_of(node=BAD_NAMES | UNKNOWN)),
+    "ListNodes": ({}, one_of(names=st.lists(BAD_IDS | UNKNOWN, min_size=1, max_size=3))),
+    "ListLeases": ({}, one_of(node=BAD_NAMES | UNKNOWN)),
+    "Why": ({}, one_of(id=BAD_IDS | UNKNOWN)),
+}
+
+
+@pytest.fixture(scope="module", params=["head", "agent"])
+def channel(request, cluster):
+    """Checks at the end that all is as it was, and that the cluster still works."""
+    address = cluster.address if request.param == "head" else cluster.nodes[0].address
+    with (
+        cluster.client() as client,
+        client.lease() as lease,
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as bare,
+    ):
+        before = client.nodes()
+        yield grpc.intercept_channel(bare, WithToken(cluster.env["LEASELET_TOKEN"]))
+        assert client.nodes() == before and [record.id for record in client.leases()] == [lease.id]
+        assert client.executor().submit(abs, -1).result() == lease.submit(abs, 1).result()
+
+
+@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Leaselet"].methods_by_name)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_each_public_rpc(channel, method, data):
+    sound, spoiled = CASES[method]
+    message = getattr(pb, f"{method}Request")(**sound | data.draw(spoiled))
+    status = status_of(getattr(LeaseletStub(channel), method), message)
+    assert status in (Code.INVALID_ARGUMENT, Code.RESOURCE_EXHAUSTED, Code.NOT_FOUND)
+
+
+SPEC = NodeSpec("stranger", "i", "127.0.0.1:1", room())
+STATUS = m.Status("stranger", "i", NodeLoad(0, NodeState.ALIVE, room()))
+BAD_MESSAGES = st.one_of(
+    BAD_NUMBERS.map(lambda age_s: m.Request(request("l"), age_s)),
+    BAD_NUMBERS.map(lambda ttl_s: m.Forward(request("l", ttl_s=ttl_s))),
+    BAD_IDS.map(lambda id: m.Request(request(id))),
+    BAD_IDS.map(m.Cancel),
+    st.integers(-(2**40), -1).map(lambda cpus: m.Forward(replace(request("l"), shape=Shape(Demand(cpus))))),
+    st.just(m.Request(request("l", labels={"k": "in("}))),
+    BAD_NUMBERS.map(lambda deadline_s: m.Ask(1, m.Drain("node-1", deadline_s=deadline_s))),
+    st.just(m.Ask(1, m.Drain("node-1", reason="boredom"))),
+    BAD_IDS.map(lambda name: m.Register(m.PROTOCOL, replace(SPEC, name=name), replace(STATUS, node=name))),
+    st.just(m.Register(m.PROTOCOL, replace(SPEC, total=room(cpus=-1)), STATUS)),
+)
+
+
+@settings(max_examples=60)
+@given(BAD_MESSAGES.map(lambda bad: next(codec.envelopes([bad]))) | st.just(internal.Envelope(messages=[{}])))
+def test_the_link_stream(channel, envelope):
+    assert status_of(list, LinksStub(channel).Open(iter([envelope]))) is Code.INVALID_ARGUMENT

@@ -1,0 +1,99 @@
+import contextlib
+import os
+import signal
+
+import psutil
+import pytest
+
+import leaselet
+from cluster_mgr.head.postgres import PostgresStore
+from cluster_mgr.head.store import Deposed, StoreError
+from tests.cluster_mgr.test_store import IN_THE_FIXTURES
+from tests.postgres import Postgres, find_programs
+from tests.processes import cli, reserved_address, states, wait_for, where
+
+pytestmark = pytest.mark.skipif(
+    not find_programs() and not os.environ.get("CI"), reason="PostgreSQL's server is not installed"
+)
+
+
+@pytest.fixture
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def heads(postgres, spawn, monkeypatch):
+    """The active one and its standby, with two agents."""
+    with reserved_address() as first, reserved_address() as second:
+        monkeypatch.setenv("LEASELET_TOKEN", "token"), monkeypatch.setenv("LEASELET_ADDRESS", f"{second},{first}")
+        active = spawn("head", "--listen", first, "--store", postgres.url)
+        active.log_until("head serving")
+        standby = spawn("head", "--listen", second, "--store", postgres.url)
+        standby.log_until("standing by")
+        for agent in [spawn("agent", "--name", name, "--cpus", 1) for name in "ab"]:
+            agent.log_until("joined")
+        yield active, standby
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_a_standby_takes_over_with_the_marks_and_no_call_fails(heads, gate, how):
+    active, standby = heads
+    assert "hunter2" not in " ".join(psutil.Process(active.pid).cmdline())
+    with leaselet.connect() as client:
+        client.drain("b")
+        pool = client.executor(rerun=False)
+        futures = [pool.submit(gate) for _ in range(5)]
+        gate.wait_for(1)
+        active.send_signal(how)
+        assert "hunter2" not in standby.log_until("head serving")["store"]
+        wait_for(lambda: sorted(lease.state for lease in client.leases()) == ["queued"] * 4 + ["running"])
+        assert states(client) == {"a": "alive", "b": "drained"}
+        if how == signal.SIGSTOP:
+            active.send_signal(signal.SIGCONT)
+            active.log_until("standing by")
+        gate.open()
+        assert [future.result() for future in futures] == ["a"] * 5
+        client.uncordon("b")
+        assert client.lease(node="b").submit(where).result() == "b"
+    assert cli("nodes").output()[2].split()[:2] == ["b", "alive"]
+
+
+def test_without_the_database_no_head_serves_and_work_goes_on(heads, postgres):
+    with leaselet.connect() as client:
+        client.cordon("b")
+        postgres.stop()
+        heads[0].log_until("no longer the active head")
+        assert client.executor().submit(where).result() == "a"
+        postgres.start()
+
+        def has_a_head():
+            with contextlib.suppress(leaselet.ClusterUnavailable):
+                return states(client)
+
+        assert wait_for(has_a_head) == {"a": "alive", "b": "cordoned"}
+
+
+def test_a_deposed_head_can_write_nothing(postgres):
+    with contextlib.closing(PostgresStore(postgres.url)) as old, contextlib.closing(PostgresStore(postgres.url)) as new:
+        assert old.take_over(*old.leader()[:2])
+        seen = new.leader()[:2]
+        old.write({node.spec.name: node for node in IN_THE_FIXTURES})
+        assert not new.take_over(*seen)
+        assert new.take_over(*new.leader()[:2])
+        with pytest.raises(Deposed):
+            old.write({"gpu-1": None})
+        old.resign()
+        assert (new.load(), new.leader()[2]) == (IN_THE_FIXTURES, True)
+        with new.transaction() as execute:
+            execute("UPDATE leaselet_format SET version = 99")
+    with pytest.raises(StoreError, match="newer Leaselet"):
+        PostgresStore(postgres.url)
+
+
+@pytest.mark.parametrize("url", ["postgresql://me:hunter2@{}/db", "postgresql://me:hunter2@{}/db?x"])
+def test_a_bad_url_is_refused_without_its_password(url):
+    with reserved_address() as nowhere:
+        head = cli("head", "--listen", "127.0.0.1:0", "--store", url.format(nowhere)).finish()
+    assert (head.returncode, len(head.err.splitlines())) == (1, 1) and "hunter2" not in head.err

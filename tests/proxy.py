@@ -1,0 +1,56 @@
+"""A TCP proxy on loopback, whose connections can be cut."""
+
+import contextlib
+import socket
+import threading
+
+
+class Proxy:
+    def __init__(self, listen, target):
+        self.seen = bytearray()
+        self.connections = 0
+        self._target = target
+        self._sockets = []
+        self._swallows = set()
+        self._listener = socket.create_server(listen)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def swallow(self):
+        """From now until the cut, what either end sends on the open connections is lost."""
+        self._swallows.update(self._sockets)
+
+    def cut(self):
+        while self._sockets:
+            _close(self._sockets.pop())
+
+    def close(self):
+        _close(self._listener)
+        self.cut()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                with contextlib.suppress(ConnectionError):
+                    far = socket.create_connection(self._target)
+                    self._sockets += [near, far]
+                    self.connections += 1
+                    for ends in ((near, far), (far, near)):
+                        ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                        threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if len(self.seen) < 1 << 20:
+                    self.seen += data
+                if source not in self._swallows:
+                    sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+def _close(sock):
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()

@@ -1,0 +1,22 @@
+"""`python -m tests.sim SEED` prints a seed's transcript; `python -m tests.sim FIRST END` runs a range."""
+
+import sys
+
+from tests.sim.scenario import Scenario
+
+if len(sys.argv) == 2:
+    scenario = Scenario(int(sys.argv[1]))
+    try:
+        scenario.play()
+    finally:
+        print(scenario.net.story(last=0))
+else:
+    seeds, failures = range(int(sys.argv[1]), int(sys.argv[2])), 0
+    for seed in seeds:
+        try:
+            Scenario(seed).play()
+        except Exception as error:
+            failures += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+    print(f"{len(seeds) - failures} passed, {failures} failed")
+    sys.exit(bool(failures))

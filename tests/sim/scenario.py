@@ -1,0 +1,204 @@
+"""One seeded run: random work under random faults, then a healed network, on which all must finish."""
+
+from collections import Counter
+from dataclasses import replace
+from random import Random
+
+from lease_core import messages as m
+from lease_core.nodes import DrainReason, Mark
+from leaselet.dispatch.pool import PoolSettings
+from tests.sim.cluster import Cluster, check_ledger, request
+from tests.sim.hosts import PoolClient, RawClient, WorkingAgent
+from tests.sim.network import Network
+
+GENTLE = ["drain", "cordon", "uncordon", "uncordon", "join", "sigterm", "idle drain", "restart head"]
+HARSH = [*GENTLE, "deadline", "crash node", "crash worker", "break link", "break link", "partition", "kill client"]
+# A sender repeats these after a fault, so their receivers must take them twice.
+REPEATABLE = (m.Cancel, m.Withdraw, m.Return, m.Recall, m.Poll, m.Contended, m.Peers, m.Status)
+SIZES = {"cpus": 2, "gpus": 1, "memory": 100, "slots": 3}
+SHAPES = [{}, {}, {"cpus": 2}, {"gpus": 0.6}, {"memory": 60}, {"cpus": 0}, {"strategy": "spread"}, {"strategy": "pack"}]
+PATIENCE_S = 300
+
+
+class Scenario(Cluster):
+    agent_type = WorkingAgent
+
+    def __init__(self, seed):
+        random = self.random = Random(seed)
+        slowest_s = random.choice([0.001, 0.02, 0.2])
+        net = Network(lambda: slowest_s * random.random() ** 3, tick_s=0.5)
+        net.judge = self
+        net.duplicates = lambda message: isinstance(message, REPEATABLE) and random.random() < 0.05
+        self.faults = random.choice([GENTLE, HARSH, HARSH])
+        self.starts, self.running, self.pool_of, self.orders = Counter(), Counter(), {}, []
+        self._checked = {}
+        super().__init__(net, seed)
+        for number in range(random.randint(1, 3)):
+            self.add(f"n{number}", **SIZES)
+        self.raw = RawClient(net, "raw", "head")
+        self.clients = [self._new_client(number) for number in range(random.randint(1, 2))]
+
+    def play(self):
+        try:
+            for _ in range(self.random.randint(4, 12)):
+                self._add_work()
+                self.run(self.random.choice([0, 0.001, 0.05, 0.5]) * self.random.random())
+                self._strike(self.random.choice(self.faults))
+                self.run(self.random.choice([0, 0.05, 2]) * self.random.random())
+            self._heal()
+            self._check_the_end()
+        except Exception as error:
+            error.add_note(self.net.story(60))
+            raise
+        return self
+
+    # Safety, at every step
+
+    def check(self):
+        for agent in self.agents.values():
+            ledger = agent.machine.local.ledger
+            if self._checked.get(agent) != ledger.version:
+                self._checked[agent] = ledger.version
+                check_ledger(ledger)
+
+    def on_start(self, name, agent):
+        self.net.note(agent.name, "starts", name)
+        settings = self.pool_of[name]
+        self.starts[name] += 1
+        self.running[name] += 1
+        assert self.starts[name] == 1 or (self.faults is HARSH and settings.rerun), f"{name} ran twice"
+        assert self.running[name] == 1 or not settings.request.shape.fenced, f"fenced {name} overlaps itself"
+
+    def on_end(self, name):
+        self.running[name] -= 1
+
+    def on_answer(self, link, answer):
+        order = self.orders[answer.number]
+        is_marking = isinstance(order, m.Cordon) or getattr(order, "reason", None) is DrainReason.MAINTENANCE
+        was_undone = m.Uncordon(order.node) in self.orders
+        if link == "head" and isinstance(answer.message, m.NodeList) and is_marking and not was_undone:
+            stored = self.disk.get(order.node)
+            assert stored and stored.mark is not Mark.NONE, f"{order} was acknowledged before it was stored"
+
+    # Work and faults
+
+    def _new_client(self, number):
+        random = self.random
+        client = PoolClient(self.net, f"c{number}", random.choice(["head", *self.agents]), tuple(self.agents))
+        for holder in range(random.randint(1, 2)):
+            wanted = request("", owner=client.address, holder=f"{client.address}.{holder}", **random.choice(SHAPES))
+            is_fenced = random.random() < 0.25
+            shape = replace(wanted.shape, fenced=is_fenced)
+            wanted = replace(wanted, shape=shape, infeasible_after_s=None, reuse_worker=not is_fenced)
+            # Under gentle faults, a fence can still kill a call when the head is away.
+            rerun = is_fenced or random.random() < 0.8
+            client.add_pool(PoolSettings(wanted, max_workers=random.randint(1, 4), retries=99, rerun=rerun))
+        return client
+
+    def _add_work(self):
+        random = self.random
+        if living := [client for client in self.clients if client.is_alive]:
+            client = random.choice(living)
+            pool = random.choice(client.pools)
+            for _ in range(random.randint(0, 5)):
+                name = f"call{len(self.pool_of)}"
+                self.pool_of[name] = pool._settings
+                client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, 1])[0])
+        if random.random() < 0.5:
+            options = random.choice([*SHAPES, {"node": random.choice(list(self.agents))}])
+            wanted = request(f"raw{next(self._numbers)}", ttl_s=1, infeasible_after_s=None, **options)
+            self.raw.want(wanted, random.choice(["head", *self.agents]))
+            if random.random() < 0.2:
+                self.raw.want(wanted, random.choice(["head", *self.agents]))
+            elif random.random() < 0.2:
+                self.net.soon(lambda: self.raw.cancel(wanted.id), self.net.delay())
+
+    def _order(self, order):
+        self.orders.append(order)
+        self.raw.post(m.Ask(len(self.orders) - 1, order), self.random.choice(["head", "head", order.node]))
+
+    def _strike(self, fault):
+        random, net = self.random, self.net
+        agent = random.choice(list(self.agents.values()))
+        net.note("FAULT", fault, agent.name)
+        orders = {
+            "drain": m.Drain(agent.name),
+            "deadline": m.Drain(agent.name, deadline_s=random.random()),
+            "idle drain": m.Drain(agent.name, DrainReason.IDLE),
+            "cordon": m.Cordon(agent.name),
+            "uncordon": m.Uncordon(agent.name),
+        }
+        if fault in orders:
+            self._order(orders[fault])
+        elif fault == "join":
+            self.add(f"n{len(self.agents)}" if agent.is_alive else agent.name, **SIZES)
+        elif fault == "restart head" and self.head.is_alive:
+            self.head.kill()
+            net.soon(self.start_head, random.choice([0.1, 3, 12 if self.faults is HARSH else 1]))
+        elif fault == "kill client":
+            if random.random() < 0.3:
+                random.choice(self.clients).kill()
+        elif fault == "partition":
+            self._partition(random.choice([agent, agent, self.head, random.choice(self.clients)]))
+        elif not agent.is_alive:
+            pass
+        elif fault == "sigterm":
+            agent.event("on_terminate", 25, "SIGTERM")
+        elif fault == "crash node":
+            agent.kill()
+        elif fault == "crash worker" and agent.workers:
+            agent.end_worker(random.choice(sorted(agent.workers)))
+        elif fault == "break link" and agent.ends:
+            random.choice(list(agent.ends.values())).sever(lambda _: random.choice([0, 0, 3, 6]))
+
+    def _partition(self, host):
+        def notice_s(end):
+            # Keepalive, and for an agent the time that it leaves a client to resume in.
+            return self.random.uniform(4, 6) + 3 * (isinstance(end.host, WorkingAgent) and end.link.startswith("in"))
+
+        self.net.cut_off.add(host.address)
+        for end in list(host.ends.values()):
+            end.sever(notice_s)
+        self.net.soon(lambda: self.net.cut_off.discard(host.address), self.random.choice([1, 12, 20]))
+
+    # Progress, once all is well
+
+    def _heal(self):
+        self.net.note("HEAL")
+        self.net.cut_off.clear()
+        self.add("spare", **SIZES)
+        for client in self.clients:
+            if client.is_alive:
+                client.shut_down()
+        until = self.net.now + PATIENCE_S
+        while self._unfinished() and self.net.now < until:
+            self.run(2)
+            # A request that is pinned to a cordoned or lost node waits for ever, as it should.
+            for id, (wanted, _) in list(self.raw.open.items()):
+                if wanted.shape.node:
+                    self.raw.cancel(id)
+
+    def _unfinished(self):
+        head = self.head.machine
+        left = [
+            f"{client.address} is not done"
+            for client in self.clients
+            if client.is_alive and client.closed < len(client.pools)
+        ]
+        left += [f"{id} has no reply" for id in self.raw.open]
+        for agent in self.agents.values():
+            if agent.is_alive and (agent.leases or agent.machine.cluster.tickets):
+                left.append(f"{agent.name} holds {agent.leases} and {list(agent.machine.cluster.tickets)}")
+        if self.head.is_alive and (head.manager.tickets or list(head.holdings) or head.manager.shares._held):
+            left.append(f"the head holds {list(head.manager.tickets)} and counts {head.manager.shares._held}")
+        return left
+
+    def _check_the_end(self):
+        assert not self._unfinished(), self._unfinished()
+        for client in filter(lambda client: client.is_alive, self.clients):
+            for name, future in client.futures.items():
+                if error := future.exception(0):
+                    may_fail = self.faults is HARSH and (not self.pool_of[name].rerun or "cannot start" in str(error))
+                    assert may_fail, f"{name} failed: {error!r}"
+                else:
+                    assert future.result() == name and self.starts[name], f"{name} got another's result"

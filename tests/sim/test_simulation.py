@@ -1,0 +1,108 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cluster_mgr import desk
+from cluster_mgr.manager import ClusterLeaseManager
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.journal import Journal
+from lease_core.resources import Room
+from node_agent.node import Node
+from tests.sim.scenario import Scenario
+
+SEEDS = 500
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 50))
+def test_seeds(first):
+    for seed in range(first, first + 50):
+        print(f"python -m tests.sim {seed}")
+        Scenario(seed).play()
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    def transcript(hash_seed):
+        command = [sys.executable, "-m", "tests.sim", "7"]
+        return subprocess.check_output(
+            command, env={"PYTHONHASHSEED": hash_seed}, cwd=Path(__file__).parents[2], text=True
+        )
+
+    assert transcript("1") == transcript("2") and "FAULT" in transcript("1")
+
+
+def drops_starting_leases(self):
+    cancelled, effects = self.local.cancel_leases_without_reply(lambda _: True)
+    return len(cancelled), effects
+
+
+def ignores_memory(self, demand, lacks=Room.lacks):
+    return [name for name in lacks(self, demand) if name != "memory"]
+
+
+def forgets_what_was_sent(self, link, closed=ClusterLeaseManager.on_link_closed):
+    self._sent.get(link, {}).clear()
+    return closed(self, link)
+
+
+def replies_twice(self, ticket, message, reply=ClusterLeaseManager.reply):
+    return reply(self, ticket, message) * (1 + bool(ticket.rejections))
+
+
+BUGS = {
+    "a drain drops starting leases": (Node, "_requeue_ungranted", drops_starting_leases, "not done|no reply|holds"),
+    "a drain leaves starting leases to be granted": (
+        Node,
+        "_requeue_ungranted",
+        lambda _: (0, []),
+        "granted while|cannot go",
+    ),
+    "admission ignores memory": (Room, "lacks", ignores_memory, "overcommitted"),
+    "a broken link's requests are not taken back": (
+        ClusterLeaseManager,
+        "on_link_closed",
+        forgets_what_was_sent,
+        "not done|no reply|holds",
+    ),
+    "a requeued request is answered twice": (ClusterLeaseManager, "reply", replies_twice, "second final reply"),
+    "a mark is acknowledged before it is stored": (
+        desk,
+        "_acknowledge",
+        lambda asker, _, answer: asker.answer(answer),
+        "before it was stored",
+    ),
+    "a fenced call runs again at once": (limits, "FENCED_RERUN_S", 0, "overlaps itself"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    *patch, complaint = BUGS[bug]
+    monkeypatch.setattr(*patch)
+    with pytest.raises(AssertionError) as caught:
+        for seed in range(SEEDS):
+            Scenario(seed).play()
+    assert any(words in str(caught.value) for words in complaint.split("|"))
+
+
+@given(st.lists(st.sampled_from(["send", "send large", "deliver", "acknowledge", "break"]), max_size=80))
+def test_a_resumed_link_loses_repeats_and_reorders_nothing(steps):
+    sender, receiver = Journal(), Journal()
+    sent, arrived, wire, acks = [], [], [], []
+    for step in [*steps, "break", *["deliver"] * len(steps)]:
+        if step.startswith("send"):
+            sent.append(m.Calls("l", len(sent), 1, bytes(100_000 if step == "send large" else 0)))
+            sender.on_sent(sent[-1:])
+            wire.append(sent[-1])
+        elif step == "deliver" and wire:
+            arrived.append(wire.pop(0))
+            acks += filter(None, [receiver.on_received(arrived[-1])])
+        elif step == "acknowledge" and acks:
+            sender.on_ack(acks.pop(0).received)
+        elif step == "break":
+            wire, acks = sender.replay(receiver.received), []
+    assert arrived == sent and sender.replay(receiver.received) == []
