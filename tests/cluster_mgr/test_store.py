@@ -4,19 +4,23 @@ import shutil
 import sqlite3
 from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import pytest
 
 from cluster_mgr.asks import Asker
+from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import AnswerWhenSaved, Save, StoredNode
 from cluster_mgr.head import store as store_module
+from cluster_mgr.head.__main__ import _Head
 from cluster_mgr.head.keeper import Keeper
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import MIGRATIONS, StoreError
 from lease_core import messages as m
+from lease_core.effects import Send
 from lease_core.errors import ErrorCode
 from lease_core.nodes import Mark, NodeSpec, NodeState
-from tests.sim.cluster import room
+from tests.sim.cluster import request, room
 
 GPU_SPEC = NodeSpec(
     "gpu-1", "a1", "127.0.0.1:1", room(8, 2, 2**36, 64, {"licence": 2.5}), ("2", "3"), (("zone", "a"),), "3.11"
@@ -106,3 +110,17 @@ async def test_writes_are_grouped_and_a_failed_one_is_refused_and_kept(tmp_path)
     assert (await save([]), len(store.load())) == (m.Done(), 53)
     keeping.cancel()
     store.close()
+
+
+async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch):
+    with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
+        store.is_shared, clock = True, [0.0]
+        monkeypatch.setattr("cluster_mgr.head.keeper._now", lambda: clock[0])
+        keeper = Keeper(store)
+        await keeper.become_leader()
+    head = _Head(Coordinator(Random(0), 0), keeper)
+    link, outbox = head.open_link()
+    # A standby waits 6 s, counted from no earlier than this head does.
+    for clock[0], id in ((4.9, "in time"), (5.0, "too late")):
+        head.carry_out(Send(link, m.Forward(request(id))))
+    assert [message.request.id for message in await outbox.take()] == ["in time"]
