@@ -60,6 +60,10 @@ __all__ = [
     "context",
 ]
 
+# So that a traceback shows each error under its public name.
+for _error in (LeaseletError, *LeaseletError.__subclasses__()):
+    _error.__module__ = __name__
+
 # Loaded on first use: a worker that only calls context() must stay free of gRPC, so that it can fork.
 _LAZY = {
     "Client": "_client",

@@ -33,7 +33,7 @@ class MapCalls:
         self._chunksize = check_count("chunksize", chunksize, least=1)
         if buffersize is not None:
             check_count("buffersize", buffersize, least=1)
-        self._items = zip(*iterables, strict=False)
+        self._items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
         self._submit = submitter_for(function if chunksize == 1 else partial(run_chunk, function))
         self._on_done = on_done
         self._in_order: deque[Future[Any]] = deque()
@@ -44,6 +44,9 @@ class MapCalls:
 
     def submit_next(self) -> bool:
         chunk = list(islice(self._items, self._chunksize))
+        if len(chunk) < self._chunksize:
+            # Asking a spent zip again would take more from its longer inputs.
+            self._items = iter(())
         if chunk:
             future = self._submit(chunk[0] if self._chunksize == 1 else (chunk,))
             self.open[future] = len(chunk)

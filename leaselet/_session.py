@@ -6,6 +6,7 @@ finaliser can strike anywhere in them and leave it whole.
 
 import contextlib
 import logging
+import os
 import secrets
 import threading
 import time
@@ -13,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import ClassVar
 
 from lease_core import limits
 from lease_core.effects import CloseLink, Effect, Send
@@ -31,8 +33,22 @@ _HANG_UP_S = 1.0
 _CLOSED = partial(ClusterUnavailable, "the client was closed")
 
 
+_FORKED = partial(ClusterUnavailable, "gRPC cannot be used in a fork of a process that had a client open; use 'spawn'")
+
+
 class Session:
+    _open: ClassVar[set["Session"]] = set()
+    _is_in_fork = False
+
+    @classmethod
+    def on_fork(cls) -> None:
+        """The child has none of the threads, so its work would only hang."""
+        for session in cls._open:
+            session.closed, cls._is_in_fork = _FORKED, True
+
     def __init__(self, address: str, token: str) -> None:
+        if self._is_in_fork:
+            raise _FORKED()
         self.id = secrets.token_hex(4)
         self.settler = Settler()
         # Once set, it is what all work fails with.
@@ -50,6 +66,7 @@ class Session:
         self._connect(address.split(","))
         threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
         _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
+        self._open.add(self)
 
     def post(self, command: Callable[[], object]) -> None:
         """Has a command run on the state machine soon, in order, by another thread."""
@@ -83,6 +100,8 @@ class Session:
 
     def close(self) -> None:
         """Ends all work at once. The machine need not be whole afterwards, so any thread may step it."""
+        if self._is_in_fork:
+            return
         self._step(partial(self._close, _CLOSED))
         until = time.monotonic() + _HANG_UP_S
         for link in self._hung_up:
@@ -220,6 +239,7 @@ class Session:
         if not self._has_hung_up.is_set():
             self._has_hung_up.set()
             _at_exit.unregister(self.close)
+            self._open.discard(self)
             self._alarm.put(None)
 
     def _carry_out(self, effects: list[Effect]) -> None:
@@ -236,3 +256,6 @@ class Session:
                     link.close()
             else:
                 self.settler.queue.append(effect)
+
+
+os.register_at_fork(after_in_child=Session.on_fork)

@@ -87,4 +87,7 @@ class PublicApi(LeaseletServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (TypeError, ValueError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
-        return await self._host.exchange(message)
+        reply = await self._host.exchange(message)
+        if isinstance(reply, m.Goodbye):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this node has left the cluster; ask the head")
+        return reply

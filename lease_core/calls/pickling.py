@@ -11,6 +11,7 @@ import functools
 import pickle
 import sys
 from collections.abc import Callable, Container
+from enum import EnumType
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
@@ -27,6 +28,7 @@ CachedFunction: Any = type(functools.cache(len))
 PICKLE_CACHE = "__slotnames__"
 _NAMED = (FunctionType, type, CachedFunction)
 _SCALARS = frozenset({type(None), bool, int, float})
+_MAX_FRAMES = 100
 _SHORT = 64 * limits.KIB
 
 
@@ -94,10 +96,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, BaseException):
             return _reduce_exception(obj)
         if isinstance(obj, TracebackType):
-            return pickle_traceback(obj)
+            return pickle_traceback(_innermost(obj))
         if isinstance(obj, CachedFunction) and obj.__module__ == "__main__":
             return _cached, (obj.__wrapped__, obj.cache_parameters())
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            _, arguments, (attributes, _), *_ = reduced
+            attributes.pop(PICKLE_CACHE, None)
+            if "__slots__" in attributes and not isinstance(obj, EnumType):
+                # cloudpickle sets them too late to count, and instances of its copy would not load into the original.
+                arguments[3]["__slots__"] = attributes["__slots__"]
+        return reduced
 
 
 class ResultPickler(_Pickler):
@@ -133,8 +142,6 @@ class CallPickler(_Pickler):
             make, (code, _, *rest), (attributes, slots), *tail = reduced
             self.reads.update(dict.fromkeys(global_names(code)))
             return make, (code, _SharedGlobals(), *rest), (attributes, {**slots, "__globals__": {}}), *tail
-        if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) > 2:
-            reduced[2][0].pop(PICKLE_CACHE, None)
         return reduced
 
 
@@ -149,6 +156,14 @@ def _main_module() -> object:
 
 def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
+
+
+def _innermost(traceback: TracebackType) -> TracebackType:
+    """Pickling one recurses for each frame, which the traceback of a RecursionError would not survive."""
+    entries = [traceback]
+    while following := entries[-1].tb_next:
+        entries.append(following)
+    return entries[-_MAX_FRAMES:][0]
 
 
 def _reduce_exception(error: BaseException) -> Any:

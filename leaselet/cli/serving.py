@@ -184,7 +184,7 @@ def agent(
 @click.command()
 @token_option
 def ca(token_file: Path | None) -> None:
-    """Print the cluster's CA certificate, for gRPC clients of your own."""
+    """Print the cluster's CA certificate."""
     from lease_core.rpc.certificates import authority
 
     click.echo(authority(_home.read_token(token_file) if token_file else _home.find_token()), nl=False)

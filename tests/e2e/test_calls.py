@@ -132,6 +132,13 @@ def test_c2_an_exception_keeps_its_type_message_and_traceback(client, make):
     )
 
 
+def test_c2_a_recursion_error_keeps_its_type(client):
+    def descend():
+        descend()
+
+    assert type(client.executor().submit(descend).exception()) is RecursionError
+
+
 def test_c2_an_exception_whose_class_the_client_lacks(client, tmp_path):
     (tmp_path / "only_there.py").write_text("class Strange(Exception): pass\ndef go(): raise Strange('odd')\n")
 

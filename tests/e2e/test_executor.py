@@ -95,6 +95,11 @@ def test_map(pool, chunksize, buffersize):
     assert list(map(type, kept)) == [tuple, ZeroDivisionError, tuple]
 
 
+def test_map_takes_no_more_from_a_longer_input_than_the_built_in_does(pool):
+    longer = itertools.count()
+    assert (list(pool.map(pow, longer, [1, 1, 1])), next(longer)) == ([0, 1, 2], 4)
+
+
 def test_a_chunk_is_one_call(pool):
     assert len(set(pool.map(lambda _: os.getpid(), range(500), chunksize=500))) == 1
 

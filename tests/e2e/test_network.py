@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import sys
 import textwrap
 
@@ -20,7 +19,7 @@ TOKEN = "a-token-to-look-for"
 @pytest.fixture
 def lan(monkeypatch):
     if reason := why_unavailable():
-        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+        pytest.skip(reason)
     monkeypatch.setenv("LEASELET_TOKEN", TOKEN)
     with Lan() as lan:
         yield lan

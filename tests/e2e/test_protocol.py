@@ -1,5 +1,6 @@
 """The public gRPC contract, as a client in another language would meet it."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -114,6 +115,24 @@ def test_hanging_up_withdraws_a_request_and_an_unrenewed_lease_expires(stub, cli
         wait_for(lambda: not queued(client))
     assert stub.RequestLease(wanted(lease_id, ttl_s=0.1)).HasField("grant")
     wait_for(lambda: not client.leases())
+
+
+def test_a_request_that_waits_at_a_leaving_agent_can_be_repeated_at_the_head(start):
+    cluster = start(1, cpus=2)
+    client, token = cluster.client(), WithToken(cluster.env["LEASELET_TOKEN"])
+    client.cordon("node-1")
+    request = pb.RequestLeaseRequest(lease_id="l", resources=pb.Resources(cpus=1))
+
+    def ask(address):
+        channel = stack.enter_context(grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]))
+        return LeaseletStub(channel).RequestLease.future(request, metadata=token.metadata)
+
+    with contextlib.ExitStack() as stack:
+        waiting = ask(cluster.nodes[0].address)
+        wait_for(lambda: queued(client))
+        cluster.nodes[0].terminate()
+        assert waiting.exception().code() is grpc.StatusCode.UNAVAILABLE
+        assert cluster.add_node().name == ask(cluster.address).result().grant.node
 
 
 def test_health_and_reflection(channel):

@@ -76,6 +76,24 @@ def test_c5_a_client_that_forks(script):
     assert program.output() == ["1", "[2]", "3"]
 
 
+def test_a_forked_child_is_told_that_it_cannot_use_the_cluster(script, cluster):
+    source = """
+        import os, warnings, leaselet
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pool = leaselet.Executor()
+        if os.fork() == 0:
+            for attempt in (lambda: pool.submit(abs, 1), leaselet.connect):
+                try:
+                    attempt()
+                except leaselet.ClusterUnavailable as error:
+                    print("fork" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        print(pool.submit(abs, -1).result())
+    """
+    assert script(source, env=cluster.env).output() == ["True", "True", "1"]
+
+
 def test_c9_an_initializer_sets_a_global_that_the_function_reads(script, cluster):
     program = script(
         """
@@ -147,6 +165,13 @@ def test_the_scripts_own_classes_go_there_and_back(script, cluster):
         class Pair(typing.NamedTuple):
             left: Square
             right: int
+        class Slotted:
+            __slots__ = ("value",)
+            def __init__(self):
+                self.value = Light(1)
+        @dataclasses.dataclass(slots=True)
+        class Light:
+            value: int = 0
         class TooBig(Exception):
             pass
         UNIT = Square(1)
@@ -164,11 +189,12 @@ def test_the_scripts_own_classes_go_there_and_back(script, cluster):
             print(pool.submit(fibonacci, 10).result(), pool.submit(Square(3).area).result())
             print(pool.submit(lambda: xml.etree.ElementTree.fromstring("<a/>").tag).result())
             print(type(next(pool.map(grow, [Square(10)], chunksize=2, return_exceptions=True))) is TooBig)
+            print(pool.submit(Slotted).result().value == Light(1))
         print(Square.area is area)
         """,
         env=cluster.env,
     )
-    assert program.output() == ["True", "True", "55 9", "a", "True", "True"]
+    assert program.output() == ["True", "True", "55 9", "a", "True", "True", "True"]
 
 
 def test_a_global_that_cannot_be_pickled_is_named(script, cluster):

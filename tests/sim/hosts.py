@@ -213,7 +213,7 @@ class RawClient(Caller):
             assert isinstance(message, m.Granted) or message.lease_id not in self.open or self.may_fail(message), (
                 message
             )
-            self.open.pop(message.lease_id, None)
+            self.cancel(message.lease_id)
         elif isinstance(message, m.Answer):
             self.net.judge.on_answer(link, message)
 
