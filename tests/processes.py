@@ -119,7 +119,7 @@ class Program(subprocess.Popen):
     def output(self):
         """Its lines, given that it succeeds and has nothing to complain of."""
         self.finish()
-        assert (self.returncode, self.err) == (0, "")
+        assert (self.returncode, self.err) == (0, ""), self.err
         return self.out.splitlines()
 
     def stop(self):

@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 from lease_core import limits
 from lease_core.calls.fingerprint import Fingerprint, fingerprint, is_importable, is_same
 from lease_core.calls.outcomes import with_note
-from lease_core.calls.pickling import PROTOCOL, CallPickler, is_plain, main_globals, main_name
-from lease_core.calls.wire import ABSENT, Bundle, Definition
+from lease_core.calls.pickling import CallPickler, is_plain, main_globals, main_name
+from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, Definition
 
 _MAX_REMEMBERED = 1024
 _MAX_REMEMBERED_BYTES = 64 * limits.MIB

@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from lease_core.calls.pickling import PICKLE_CACHE, CachedFunction, global_names, main_globals, main_name
+from lease_core.calls.pickling import PICKLE_CACHE, global_names, main_globals, main_name
+from lease_core.calls.reducers import CachedFunction
 
 # The objects that a pickle is made from. While all are the very same, so is the pickle.
 Fingerprint = list[object]

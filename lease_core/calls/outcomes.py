@@ -4,7 +4,9 @@ import pickle
 import traceback
 from collections.abc import Callable, Container
 
-from lease_core.calls.pickling import PROTOCOL, ResultPickler, new_exception
+from lease_core.calls.pickling import ResultPickler
+from lease_core.calls.reducers import new_exception
+from lease_core.calls.wire import PROTOCOL
 from lease_core.errors import RemoteError
 
 

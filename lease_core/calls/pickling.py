@@ -5,30 +5,28 @@ that an initializer sets is not seen by the next call. Here the functions and cl
 are pickled by name, as in a forked process, and their definitions and globals travel separately.
 """
 
-import builtins
 import dis
 import functools
 import pickle
 import sys
 from collections.abc import Callable, Container
 from enum import EnumType
-from types import CodeType, FunctionType, TracebackType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
-from tblib.pickling_support import pickle_traceback
 
 from lease_core import limits
+from lease_core.calls import reducers
+from lease_core.calls.reducers import CachedFunction
+from lease_core.calls.wire import PROTOCOL
 from lease_core.errors import LimitExceeded
 from lease_core.quantities import format_size
 
-PROTOCOL = 5
-CachedFunction: Any = type(functools.cache(len))
 # What pickle leaves on a class once it has pickled an instance. It must not count as a change.
 PICKLE_CACHE = "__slotnames__"
 _NAMED = (FunctionType, type, CachedFunction)
 _SCALARS = frozenset({type(None), bool, int, float})
-_MAX_FRAMES = 100
 _SHORT = 64 * limits.KIB
 
 
@@ -93,17 +91,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if (name := main_name(obj)) and self._is_named(name):
             return name
-        if isinstance(obj, BaseException):
-            return _reduce_exception(obj)
-        if isinstance(obj, TracebackType):
-            return pickle_traceback(_innermost(obj))
-        if isinstance(obj, CachedFunction) and obj.__module__ == "__main__":
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if (special := reducers.reduce(obj)) is not None:
+            return special
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and isinstance(reduced, tuple) and len(reduced) > 2:
             _, arguments, (attributes, _), *_ = reduced
             attributes.pop(PICKLE_CACHE, None)
-            if "__slots__" in attributes and not isinstance(obj, EnumType):
+            if attributes.get("__slots__") and not isinstance(obj, EnumType):
                 # cloudpickle sets them too late to count, and instances of its copy would not load into the original.
                 arguments[3]["__slots__"] = attributes["__slots__"]
         return reduced
@@ -152,50 +146,3 @@ class _SharedGlobals:
 
 def _main_module() -> object:
     return sys.modules["__main__"]
-
-
-def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _innermost(traceback: TracebackType) -> TracebackType:
-    """Pickling one recurses for each frame, which the traceback of a RecursionError would not survive."""
-    entries = [traceback]
-    while following := entries[-1].tb_next:
-        entries.append(following)
-    return entries[-_MAX_FRAMES:][0]
-
-
-def _reduce_exception(error: BaseException) -> Any:
-    """Keeps the traceback and the chain, and does not trust a custom `__init__` to take its own `args`."""
-    kind = type(error)
-    reduced = error.__reduce_ex__(PROTOCOL)
-    if isinstance(reduced, str):
-        return reduced
-    make, args, *rest = reduced
-    if isinstance(kind.__init__, FunctionType) and not isinstance(kind.__reduce__, FunctionType):
-        make, args = new_exception, (kind, args)
-    state = rest[0] if rest else None
-    chain = error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__
-    return make, args, (state, chain), None, None, _restore_exception
-
-
-def new_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
-    """An instance that only the built-in base class has initialised."""
-    base: Any = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
-    error: BaseException = base.__new__(kind, *args)
-    base.__init__(error, *args)
-    return error
-
-
-def _restore_exception(error: BaseException, saved: tuple[Any, tuple[Any, ...]]) -> None:
-    state, chain = saved
-    if state is not None:
-        if isinstance(type(error).__setstate__, FunctionType):
-            error.__setstate__(state)
-        else:
-            for name, value in state.items():
-                object.__setattr__(error, name, value)
-    # Through the base class, since a frozen dataclass refuses assignment.
-    for name, value in zip(("__traceback__", "__cause__", "__context__", "__suppress_context__"), chain, strict=True):
-        object.__setattr__(error, name, value)

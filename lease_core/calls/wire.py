@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+PROTOCOL = 5
+
 
 class Definition(NamedTuple):
     """A pickled function, or one value of a global of `__main__`. A new value gets a new id."""

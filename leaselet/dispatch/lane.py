@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass, field
 
 from lease_core import limits
-from lease_core.calls.wire import ABSENT, Bundle, News, Setup, WireBundle
+from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, News, Setup, WireBundle
 from lease_core.leases import Instant, RevokeCause
 from lease_core.messages import Calls, Granted, Results
 from leaselet.dispatch.calls import Call
@@ -71,7 +71,7 @@ class Lane:
         self.calls.update(enumerate(calls, first))
         bundles = list({call.bundle.id: call.bundle for call in calls}.values())
         news = self.knowledge.news([initializer, *bundles] if initializer else bundles, setup)
-        payload = pickle.dumps((news, [(call.bundle.id, call.arguments, call.attempt) for call in calls]), 5)
+        payload = pickle.dumps((news, [(call.bundle.id, call.arguments, call.attempt) for call in calls]), PROTOCOL)
         starts = range(0, len(payload), limits.CHUNK_BYTES)
         return [
             Calls(self.id, first, len(calls) if at == starts[-1] else 0, payload[at : at + limits.CHUNK_BYTES])

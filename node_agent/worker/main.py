@@ -11,8 +11,8 @@ from typing import NoReturn
 from lease_core import limits
 from lease_core.calls.context import Context, PolledEvent, running
 from lease_core.calls.outcomes import pack_exception, with_note
-from lease_core.calls.pickling import PROTOCOL, ResultPickler, is_plain
-from lease_core.calls.wire import RAISED, RECORD, SETUP_FAILED, VALUE, WireCall
+from lease_core.calls.pickling import ResultPickler, is_plain
+from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SETUP_FAILED, VALUE, WireCall
 from node_agent.worker import frames, tree
 from node_agent.worker.namespace import Namespace, load
 from node_agent.worker.page import CAPACITY_BYTES, Page

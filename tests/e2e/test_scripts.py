@@ -197,6 +197,27 @@ def test_the_scripts_own_classes_go_there_and_back(script, cluster):
     assert program.output() == ["True", "True", "55 9", "a", "True", "True", "True"]
 
 
+def test_functools_decorators_in_a_script(script, cluster):
+    source = """
+        import functools, leaselet
+        class Box:
+            @functools.cached_property
+            def size(self):
+                return 3
+        @functools.singledispatch
+        def kind(value):
+            return "any"
+        kind.register(Box, lambda box: box.size)
+        print(list(leaselet.Executor().map(kind, [Box(), 1])))
+    """
+    assert script(source, env=cluster.env).output() == ["[3, 'any']"]
+
+
+def test_c2_a_traceback_shows_the_scripts_own_line(script, cluster):
+    source = "import leaselet\ndef f(x):\n    return 1 / x\nleaselet.Executor().submit(f, 0).result()"
+    assert 'script0.py", line 3, in f\n    return 1 / x\n' in script(source, env=cluster.env).finish().err
+
+
 def test_a_global_that_cannot_be_pickled_is_named(script, cluster):
     source = """
         import threading, leaselet

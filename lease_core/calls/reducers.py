@@ -1,0 +1,102 @@
+"""How to pickle what pickle and cloudpickle refuse, or bring back with parts missing."""
+
+import builtins
+import functools
+from collections.abc import Callable
+from traceback import walk_tb
+from types import CodeType, FunctionType, TracebackType
+from typing import Any
+
+import cloudpickle
+from tblib.pickling_support import pickle_traceback
+
+from lease_core.calls.wire import PROTOCOL
+
+CachedFunction: Any = type(functools.cache(len))
+_DISPATCHING = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+_MAX_FRAMES = 100
+
+
+def reduce(obj: Any) -> Any:
+    """As `__reduce__` would give, or None for an object that needs no help."""
+    if isinstance(obj, BaseException):
+        return _reduce_exception(obj)
+    if type(obj) is CodeType:
+        return _code_in_file, (*cloudpickle.Pickler.dispatch_table[CodeType](obj), obj.co_filename)
+    if isinstance(obj, TracebackType):
+        return _without_columns, pickle_traceback(_innermost(obj))
+    # What these three decorators make holds caches or locks, so each is applied afresh.
+    if type(obj) is functools.cached_property:
+        return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+    if type(obj) is FunctionType and obj.__code__ is _DISPATCHING and obj.__module__ == "__main__":
+        return _dispatching, (dict(vars(obj)["registry"]),)
+    if isinstance(obj, CachedFunction) and obj.__module__ == "__main__":
+        return _cached, (obj.__wrapped__, obj.cache_parameters())
+    return None
+
+
+def _code_in_file(make: Callable[..., CodeType], parts: tuple[object, ...], filename: str) -> CodeType:
+    """cloudpickle drops the file's name, without which a traceback shows no source."""
+    return make(*parts).replace(co_filename=filename)
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _dispatching(registry: dict[type, Callable[..., object]]) -> object:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
+
+
+def _without_columns(load: Callable[..., TracebackType], parts: tuple[object, ...]) -> TracebackType | None:
+    """tblib's frames run stand-in code, whose columns would put carets under the wrong words."""
+    rebuilt = None
+    for frame, line in reversed(list(walk_tb(load(*parts)))):
+        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    return rebuilt
+
+
+def _innermost(traceback: TracebackType) -> TracebackType:
+    """Pickling one recurses for each frame, which the traceback of a RecursionError would not survive."""
+    entries = [traceback]
+    while following := entries[-1].tb_next:
+        entries.append(following)
+    return entries[-_MAX_FRAMES:][0]
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    """Keeps the traceback and the chain, and does not trust a custom `__init__` to take its own `args`."""
+    kind = type(error)
+    reduced = error.__reduce_ex__(PROTOCOL)
+    if isinstance(reduced, str):
+        return reduced
+    make, args, *rest = reduced
+    if isinstance(kind.__init__, FunctionType) and not isinstance(kind.__reduce__, FunctionType):
+        make, args = new_exception, (kind, args)
+    state = rest[0] if rest else None
+    chain = error.__traceback__, error.__cause__, error.__context__, error.__suppress_context__
+    return make, args, (state, chain), None, None, _restore_exception
+
+
+def new_exception(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    """An instance that only the built-in base class has initialised."""
+    base: Any = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
+    error: BaseException = base.__new__(kind, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _restore_exception(error: BaseException, saved: tuple[Any, tuple[Any, ...]]) -> None:
+    state, chain = saved
+    if state is not None:
+        if isinstance(type(error).__setstate__, FunctionType):
+            error.__setstate__(state)
+        else:
+            for name, value in state.items():
+                object.__setattr__(error, name, value)
+    # Through the base class, since a frozen dataclass refuses assignment.
+    for name, value in zip(("__traceback__", "__cause__", "__context__", "__suppress_context__"), chain, strict=True):
+        object.__setattr__(error, name, value)
