@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import resource
+import select
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
@@ -80,11 +81,25 @@ async def _outlive(parent_pid: int) -> None:
 
 
 class _Stderr:
-    """A full disk or a closed pipe must not stop the cluster."""
+    """A full disk, or a pipe that nobody reads, must not stop the cluster: lines are dropped instead."""
+
+    def __init__(self) -> None:
+        self._room = select.poll()
+        self._room.register(2, select.POLLOUT)
+        # The end of a line that did not fit.
+        self._unwritten = b""
 
     def info(self, line: str) -> None:
+        self._write()
+        if not self._unwritten:
+            self._unwritten = line.encode(errors="backslashreplace") + b"\n"
+            self._write()
+
+    def _write(self) -> None:
         with contextlib.suppress(OSError):
-            os.write(2, line.encode(errors="backslashreplace") + b"\n")
+            # A pipe that polls as ready takes this much without blocking.
+            while self._unwritten and self._room.poll(0):
+                self._unwritten = self._unwritten[os.write(2, self._unwritten[: select.PIPE_BUF]) :]
 
     warning = error = exception = info
 
@@ -109,9 +124,10 @@ def _configure_logs(level: int) -> None:
         )
     else:
         processors += [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    stderr = _Stderr()
     structlog.configure(
         processors=processors,
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=_Stderr,
+        logger_factory=lambda: stderr,
         cache_logger_on_first_use=True,
     )

@@ -107,6 +107,17 @@ def test_f4_a_head_refuses_a_store_that_it_cannot_use(start, tmp_path, store, wo
     assert (tmp_path / "junk").read_text() == "precious " * 999
 
 
+def test_an_agent_whose_log_nobody_reads_goes_on(start, spawn):
+    cluster = start(0)
+    agent = spawn("agent", env=cluster.env, pipesize=4096)
+    agent.log_until("joined")
+    client = cluster.client()
+    for _ in range(100):
+        client.lease().release()
+    agent.terminate()
+    assert agent.wait(60) == 0 and 0 < len(agent.stderr.readlines()) < 200
+
+
 def test_f5_a_proxy_in_the_environment_is_ignored(script):
     with reserved_address() as nowhere:
         proxies = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy"), f"http://{nowhere}") | {"no_proxy": ""}

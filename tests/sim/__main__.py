@@ -9,7 +9,7 @@ if len(sys.argv) == 2:
     try:
         scenario.play()
     finally:
-        print(scenario.net.story(last=0))
+        print(scenario.net.story())
 else:
     seeds, failures = range(int(sys.argv[1]), int(sys.argv[2])), 0
     for seed in seeds:

@@ -3,8 +3,44 @@
 import heapq
 import itertools
 from collections import Counter
+from dataclasses import fields, is_dataclass
 
 from lease_core.effects import CloseLink, Log, Send
+from lease_core.leases import LeaseInfo, LeaseRequest
+from lease_core.messages import Heard, Status
+from lease_core.nodes import NodeLoad, NodeSpec
+from lease_core.resources import UNIT
+
+
+def is_heartbeat(message):
+    is_quiet = isinstance(message, Status) and not (message.settled or message.leases or message.ended)
+    return isinstance(message, Heard) or (is_quiet and bool(message.stamp))
+
+
+def brief(value):
+    """Only what a reader follows: no defaults, no payloads, and leases and nodes by name."""
+    match value:
+        case LeaseRequest():
+            return f"{value.id} [{value.shape.demand.describe()}{value.shape.node and ' on '}{value.shape.node}]"
+        case LeaseInfo():
+            return f"{value.id}:{value.state}"
+        case NodeSpec():
+            return value.name
+        case NodeLoad():
+            return f"{value.state}, {value.free.cpus / UNIT:g} CPUs free" + ", contended" * value.contended
+        case bytes():
+            return f"{len(value)} bytes"
+        case float():
+            return f"{value:.4g}"
+        case tuple():
+            return f"({', '.join(map(brief, value))})"
+        case dict():
+            return " ".join(f"{name}={brief(item)}" for name, item in value.items())
+        case _ if is_dataclass(value):
+            given = {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
+            return f"{type(value).__name__}({brief(given)})"
+        case _:
+            return str(value)
 
 
 class Network:
@@ -30,8 +66,9 @@ class Network:
     def note(self, *words):
         self.transcript.append((self.now, words))
 
-    def story(self, last=200):
-        return "\n".join(f"{time - 1000:9.4f} " + " ".join(map(str, words)) for time, words in self.transcript[-last:])
+    def story(self, last=0):
+        lines = [(time, words) for time, words in self.transcript if not is_heartbeat(words[-1])]
+        return "\n".join(f"{time - 1000:9.4f} {' '.join(map(brief, words))}" for time, words in lines[-last:])
 
     def run(self, seconds=0.0):
         until = self.now + seconds
