@@ -24,7 +24,7 @@ _NOUNS = {"cpus": "CPUs", "gpus": "GPUs"}
 
 
 def explain_infeasible(shape: Shape, view: View) -> str:
-    specs = [node.spec for node in view.nodes.values()]
+    specs = [view.nodes[name].spec for name in sorted(view.nodes)]
     if not specs:
         return "no node has joined the cluster; start one with `leaselet agent`"
     if shape.node:

@@ -17,7 +17,7 @@ HARSH = [*GENTLE, "deadline", "crash node", "crash worker", "break link", "break
 REPEATABLE = (m.Cancel, m.Withdraw, m.Return, m.Recall, m.Poll, m.Contended, m.Peers, m.Status)
 SIZES = {"cpus": 2, "gpus": 1, "memory": 100, "slots": 3}
 SHAPES = [{}, {}, {"cpus": 2}, {"gpus": 0.6}, {"memory": 60}, {"cpus": 0}, {"strategy": "spread"}, {"strategy": "pack"}]
-PATIENCE_S = 300
+PATIENCE_S = 600
 
 
 class Scenario(Cluster):
@@ -103,7 +103,9 @@ class Scenario(Cluster):
             for _ in range(random.randint(0, 5)):
                 name = f"call{len(self.pool_of)}"
                 self.pool_of[name] = pool._settings
-                client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, 1])[0])
+                # Only a long call can outlive its fence.
+                long_ones = 20 if pool._settings.request.shape.fenced else 1
+                client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, long_ones])[0])
         if random.random() < 0.5:
             options = random.choice([*SHAPES, {"node": random.choice(list(self.agents))}])
             wanted = request(f"raw{next(self._numbers)}", ttl_s=1, infeasible_after_s=None, **options)
