@@ -71,6 +71,7 @@ class Coordinator:
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
+        self.manager.on_time(now)
         effects = [
             *self._registry.check_silence(now),
             *self._recaller.keep_promises(now),

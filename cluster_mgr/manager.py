@@ -131,6 +131,10 @@ class ClusterLeaseManager:
             effects += self.on_cancel(link, Cancel(lease_id, final=False))
         return effects
 
+    def on_time(self, now: Instant) -> None:
+        self._granted_by.age(now)
+        self._cancelled.age(now)
+
     # Deciding
 
     def queue_and_schedule_lease(self, ticket: Ticket) -> None:

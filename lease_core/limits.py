@@ -38,6 +38,8 @@ MAX_OPEN_REQUESTS = 1024
 
 LEASE_TTL_S = 10.0
 INFEASIBLE_AFTER_S = 10.0
+# An ended or cancelled id is remembered for this long at least, and twice as long at most.
+TOMBSTONE_S = 120.0
 HEARTBEAT_S = 1.0
 NODE_SILENCE_S = 10.0
 # How long an agent keeps a link whose stream has broken. With the 6 s that it can take to notice, under a TTL.

@@ -166,6 +166,7 @@ class LocalLeaseManager:
         return self._release(lease, lease.ending or cause, detail, last_started)
 
     def on_time(self, now: Instant) -> list[Effect]:
+        self.tombstones.age(now)
         effects = self._workers.stop_stale(now)
         while self._alarms and self._alarms[0][0] <= now:
             lease = self.granted(heapq.heappop(self._alarms)[1])

@@ -116,6 +116,7 @@ class Node:
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
+        self.cluster.on_time(now)
         effects = self._finish(self.local.on_time(now), now)
         self._refresh()
         # The node's own local manager can reject too, which needs another pass.

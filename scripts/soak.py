@@ -20,7 +20,7 @@ from lease_core import addresses
 
 _RESULT_TIMEOUT_S = 120
 # How far the last quarter's median may be above the third's.
-_ALLOWED_GROWTH = {"MiB": 3.0, "threads": 2, "descriptors": 12}
+_ALLOWED_GROWTH = {"MiB": 1.0, "threads": 2, "descriptors": 12}
 
 
 def work(number: int, seconds: float, padding: bytes) -> tuple[int, int]:

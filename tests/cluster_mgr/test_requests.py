@@ -92,6 +92,16 @@ def test_a_broken_connection_frees_its_requests_and_leaves_no_tombstone(sim, nod
     assert sim.client(home).take("starting") == sim.client(home).take("queued") == "a"
 
 
+@any_home
+def test_ended_and_cancelled_ids_are_forgotten_in_two_to_four_minutes(sim, node, home):
+    client = sim.client(home)
+    client.take("ended"), client.give_back("ended"), client.send(m.Cancel("cancelled"))
+    for seconds, reply in ((119, m.Failed), (125, m.Granted)):
+        sim.run(seconds)
+        client.request("ended"), client.request("cancelled")
+        assert [type(client.replies(id)[-1]) for id in ("ended", "cancelled")] == [reply, reply]
+
+
 def test_an_unclaimed_grant_expires_and_cannot_be_claimed_after(sim, node):
     client = sim.client()
     client.request("l")

@@ -12,6 +12,7 @@ from lease_core.addresses import split_address
 from lease_core.labels import check_selectors
 from lease_core.leases import TRANSITIONS
 from lease_core.quantities import parse_duration, parse_size
+from lease_core.recent import Recent
 from lease_core.rpc import codec
 from lease_core.rpc.framing import Unframer, frame
 from lease_core.rpc.gen import leaselet_internal_pb2 as pb
@@ -107,3 +108,12 @@ def test_the_manuals_state_table_is_the_codes():
         r"^\| `(\w+)` \|.*\|(.*)\|$", manual.partition("## Lease states")[2].partition("\n## ")[0], re.MULTILINE
     )
     assert {state: set(re.findall(r"`(\w+)`", following)) for state, following in rows} == TRANSITIONS
+
+
+def test_recent_keeps_at_least_the_newer_half_and_never_more_than_its_bound():
+    recent = Recent(10)
+    for number in range(100):
+        recent.put(number, str(number))
+        kept = [key for key in range(100) if key in recent]
+        assert min(number + 1, 5) <= len(kept) <= 10 and kept == list(range(number + 1))[-len(kept) :]
+    assert (recent.pop(99), recent.get(99), recent.get(98)) == ("99", None, "98")

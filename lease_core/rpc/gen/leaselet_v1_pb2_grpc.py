@@ -114,8 +114,9 @@ class LeaseletServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelLease(self, request, context):
-        """Gives up on an id for good: a waiting request fails with CANCELLED, and a granted lease ends.
+        """Gives up on an id: a waiting request fails with CANCELLED, and a granted lease ends.
         Send it where the request went. It also holds if it gets there before the request.
+        Cancelled and ended ids are remembered for a few minutes only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

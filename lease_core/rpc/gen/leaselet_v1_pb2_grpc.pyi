@@ -70,8 +70,9 @@ class LeaseletStub:
     ReturnLease: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ReturnLeaseRequest, _leaselet_v1_pb2.ReturnLeaseReply]
     """Ends the lease, and replies once its resources are free. Succeeds for an ended or unknown one."""
     CancelLease: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.CancelLeaseRequest, _leaselet_v1_pb2.CancelLeaseReply]
-    """Gives up on an id for good: a waiting request fails with CANCELLED, and a granted lease ends.
+    """Gives up on an id: a waiting request fails with CANCELLED, and a granted lease ends.
     Send it where the request went. It also holds if it gets there before the request.
+    Cancelled and ended ids are remembered for a few minutes only.
     """
     DrainNode: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.DrainNodeRequest, _leaselet_v1_pb2.DrainNodeReply]
     """Empties a node. Before the reply the node has stopped granting, has requeued its ungranted
@@ -103,8 +104,9 @@ class LeaseletAsyncStub(LeaseletStub):
     ReturnLease: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ReturnLeaseRequest, _leaselet_v1_pb2.ReturnLeaseReply]  # type: ignore[assignment]
     """Ends the lease, and replies once its resources are free. Succeeds for an ended or unknown one."""
     CancelLease: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.CancelLeaseRequest, _leaselet_v1_pb2.CancelLeaseReply]  # type: ignore[assignment]
-    """Gives up on an id for good: a waiting request fails with CANCELLED, and a granted lease ends.
+    """Gives up on an id: a waiting request fails with CANCELLED, and a granted lease ends.
     Send it where the request went. It also holds if it gets there before the request.
+    Cancelled and ended ids are remembered for a few minutes only.
     """
     DrainNode: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.DrainNodeRequest, _leaselet_v1_pb2.DrainNodeReply]  # type: ignore[assignment]
     """Empties a node. Before the reply the node has stopped granting, has requeued its ungranted
@@ -157,8 +159,9 @@ class LeaseletServicer(metaclass=_abc_1.ABCMeta):
         request: _leaselet_v1_pb2.CancelLeaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_leaselet_v1_pb2.CancelLeaseReply, _abc.Awaitable[_leaselet_v1_pb2.CancelLeaseReply]]:
-        """Gives up on an id for good: a waiting request fails with CANCELLED, and a granted lease ends.
+        """Gives up on an id: a waiting request fails with CANCELLED, and a granted lease ends.
         Send it where the request went. It also holds if it gets there before the request.
+        Cancelled and ended ids are remembered for a few minutes only.
         """
 
     @_abc_1.abstractmethod
