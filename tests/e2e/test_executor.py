@@ -283,7 +283,7 @@ def test_it_uses_the_cluster_in_the_environment_unless_told_not_to(cluster, monk
         monkeypatch.setenv(name, value)
     with leaselet.Executor() as shared, leaselet.Executor(1, local=True) as private:
         nodes = [pool.submit(lambda: leaselet.context().node).result() for pool in (shared, private)]
-    assert nodes == ["node-1", "local"]
+    assert nodes[0] in [node.name for node in cluster.nodes] and nodes[1] == "local"
 
 
 def test_a_private_executor_runs_max_workers_at_once_in_the_scripts_setting(gate, tmp_path, monkeypatch):

@@ -45,9 +45,10 @@ def test_memory_that_forks_share_counts_once(client):
 
 
 def test_a_call_past_its_time_limit_fails_once_and_the_rest_run(client, gate):
-    pool = client.executor(1, time_limit=0.5)
+    # The imports are done beforehand, so that they cannot use up the quick calls' time.
+    pool = client.executor(1, initializer=__import__, initargs=[__name__], time_limit=1)
     before, slow, after = pool.submit(os.getpid), pool.submit(gate), pool.submit(lambda: leaselet.context().attempt)
-    assert isinstance(slow.exception(), leaselet.TimeLimitExceeded) and "time_limit of 0.5s" in str(slow.exception())
+    assert isinstance(slow.exception(), leaselet.TimeLimitExceeded) and "time_limit of 1s" in str(slow.exception())
     assert (after.result(), len(gate.arrivals()), is_alive(before.result())) == (1, 1, False)
     with client.lease(time_limit="100ms") as lease:
         assert isinstance(lease.submit(gate).exception(), leaselet.TimeLimitExceeded)
