@@ -1,8 +1,10 @@
 """Winds up, in order, what is still open when the interpreter exits."""
 
 import atexit
+import ctypes
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from enum import IntEnum
 
@@ -14,6 +16,7 @@ class Stage(IntEnum):
 
 
 _actions: dict[Callable[[], object], Stage] = {}
+_spared: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def register(stage: Stage, action: Callable[[], object]) -> None:
@@ -22,6 +25,15 @@ def register(stage: Stage, action: Callable[[], object]) -> None:
 
 def unregister(action: Callable[[], object]) -> None:
     _actions.pop(action, None)
+
+
+def spare(thing: object) -> None:
+    """Keeps the exiting interpreter from finalising it.
+
+    The interpreter stops daemon threads wherever they are. gRPC's finalisers take locks that its
+    threads may be holding then, and would wait for ever.
+    """
+    _spared.add(thing)
 
 
 @atexit.register
@@ -35,6 +47,7 @@ def _wind_up() -> None:
             action()
         except KeyboardInterrupt:
             is_interrupted = True
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_spared)))
 
 
 # What is open belongs to the parent.

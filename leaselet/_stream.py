@@ -15,6 +15,7 @@ from lease_core.rpc.framing import Unframer, frame
 from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.security import Security
+from leaselet import _at_exit
 
 
 class Stream:
@@ -31,6 +32,8 @@ class Stream:
         self._shortcut_reader: threading.Thread | None = None
         self._channel = security.channel(address)
         self._call = LinksStub(self._channel).Open(self._write(hello, outgoing), metadata=security.metadata)
+        _at_exit.spare(self._call)
+        _at_exit.spare(self._channel)
 
     @property
     def is_read_by_this_thread(self) -> bool:

@@ -321,3 +321,26 @@ def test_importing_leaselet_or_asking_for_help_does_not_load_grpc(script):
         print("grpc" in sys.modules)
     """
     assert script(source).output()[-1] == "False"
+
+
+def test_c6_a_grpc_thread_that_is_stopped_with_a_lock_does_not_hang_the_exit(cluster, script):
+    source = """
+        import atexit, gc, threading, time
+        gc.disable()
+        may_lock, has_locked = threading.Event(), threading.Event()
+        # Runs after Leaselet's own.
+        atexit.register(lambda: (may_lock.set(), has_locked.wait(), gc.enable()))
+        import leaselet
+        def hold(lock):
+            may_lock.wait()
+            with lock:
+                has_locked.set()
+                time.sleep(1000)
+        client = leaselet.connect()
+        lock = next(iter(client._session._links.values())).stream._call._state.condition
+        threading.Thread(target=hold, args=(lock,), daemon=True).start()
+        client.close()
+        del client
+        print("closed")
+    """
+    assert script(source, env=cluster.env).output() == ["closed"]
