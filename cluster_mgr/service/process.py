@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import structlog
 import uvloop
 
+from cluster_mgr.service import heap
 from lease_core import limits
 from lease_core.errors import AuthError
 from lease_core.launch import Launch
@@ -36,6 +37,7 @@ def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
+    heap.keep_small(loop)
     code = 1
     try:
         loop.run_until_complete(main())

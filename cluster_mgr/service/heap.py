@@ -1,0 +1,27 @@
+"""Has glibc's malloc give back what a burst of payloads leaves behind. With another C library it does nothing."""
+
+import asyncio
+import ctypes
+
+from lease_core import limits
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_TRIM_EVERY_S = 1.0
+_libc = ctypes.CDLL(None)
+
+
+def keep_small(loop: asyncio.AbstractEventLoop) -> None:
+    """Call it before gRPC starts its threads. Not by the environment, which workers would inherit."""
+    if not hasattr(_libc, "malloc_trim"):
+        return
+    # Or each of gRPC's threads gets an arena that grows to its largest burst, and that no trim shrinks.
+    _libc.mallopt(_M_ARENA_MAX, 1)
+    # Between trims, chunks of payload reuse the heap rather than fault in new pages.
+    _libc.mallopt(_M_MMAP_THRESHOLD, 4 * limits.CHUNK_BYTES)
+    _libc.mallopt(_M_TRIM_THRESHOLD, 2 * limits.MAX_UNSENT_BYTES)
+
+    def trim() -> None:
+        _libc.malloc_trim(0)
+        loop.call_later(_TRIM_EVERY_S, trim)
+
+    loop.call_later(_TRIM_EVERY_S, trim)
