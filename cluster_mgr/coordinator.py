@@ -1,17 +1,18 @@
 """The head as a state machine: a cluster manager with no node of its own, the registry and the planners."""
 
-from collections.abc import Iterable
 from itertools import islice
 from random import Random
 
 from cluster_mgr.asks import Asker
 from cluster_mgr.desk import Desk
-from cluster_mgr.durable import StoredNode
+from cluster_mgr.durable import Saved
 from cluster_mgr.holdings import Holdings
+from cluster_mgr.jobs.board import Board
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.contention import Contention
 from cluster_mgr.planning.infeasible import InfeasibleWatch
-from cluster_mgr.planning.recall import Recaller
+from cluster_mgr.planning.planner import Planner
+from cluster_mgr.queues import Queues
 from cluster_mgr.registry import Registry
 from cluster_mgr.view import View
 from lease_core import limits
@@ -22,29 +23,41 @@ from lease_core.nodes import NodeState
 
 
 class Coordinator:
-    def __init__(self, random: Random, now: Instant, stored: Iterable[StoredNode] = ()) -> None:
+    def __init__(self, random: Random, now: Instant, saved: Saved | None = None, unix_offset_s: float = 0.0) -> None:
+        """Raises UnreadableRow."""
+        saved = saved or Saved()
         self.view = View(is_heads=True)
         self.manager = ClusterLeaseManager(self.view, random)
         self.holdings = Holdings(self.manager.shares)
-        self._registry = Registry(self.manager, self.holdings, now)
-        self._recaller = Recaller(self.manager, self.holdings)
+        self.board = Board(self.manager, random, unix_offset_s)
+        self._attempts = self.board.attempts
+        self._registry = Registry(self.manager, self.holdings, self._attempts.on_node_gone, now)
+        self._queues = Queues(self.manager, self.board, saved)
+        self._planner = Planner(self.manager, self.holdings, self._attempts.gang_of)
         self._contention = Contention(self.view, self.manager.line)
         self._infeasible = InfeasibleWatch(self.manager, now)
-        self._desk = Desk(self.manager, self._registry, self.holdings, self._recaller)
-        for node in stored:
+        for node in saved.nodes:
             self._registry.restore(node, now)
+        self.board.restore(saved, now)
+        self._desk = Desk(self.manager, self._registry, self.holdings, self._planner, self.board, self._queues, now)
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         return self._after_saves(self._handle(link, message, now))
 
     def _after_saves(self, effects: list[Effect]) -> list[Effect]:
         # First, as an answer among the effects may have to wait for them.
-        return self._registry.take_saves() + effects
+        return self._registry.take_saves() + self.board.take_saves() + effects
 
     def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.Status() if (node := self.view.by_link.get(link)) and node.name == message.node:
                 return _echo(link, message) + self._registry.on_status(node, message, now)
+            case m.Report() if node := self.view.by_link.get(link):
+                return self._attempts.on_report(node, message, now)
+            case m.Prepared() if node := self.view.by_link.get(link):
+                return self._attempts.on_prepared(node, message)
+            case m.Revoked() if node := self.view.by_link.get(link):
+                return self._attempts.on_signalled(node, message)
             case m.Request():
                 return self.manager.on_request(link, message, now, self._desk.link_holding(message.request.id))
             case m.Cancel():
@@ -74,11 +87,10 @@ class Coordinator:
         self.manager.on_time(now)
         effects = [
             *self._registry.check_silence(now),
-            *self._recaller.keep_promises(now),
-            *self.manager.schedule(now),
+            *self.board.advance(now),
+            *self._planner.run(now),
             *self._infeasible.check(now),
             *self._contention.update(now),
-            *self._recaller.plan(now),
             *self._registry.cells.feed(now),
             *self._desk.answer_polled(now),
         ]
@@ -93,7 +105,11 @@ class Coordinator:
         # The agent has seen its old link break before the head has.
         effects: list[Effect] = [CloseLink(old.link)] if old and old.link else []
         self._contention.on_joined(message.spec.name)
-        return effects + _echo(link, message.status) + self._registry.on_register(link, message, now)
+        was_draining = old is not None and old.load.state is NodeState.DRAINING
+        joining = self._registry.on_register(link, message, now)
+        # Superseded commands are killed before the echo can extend their fence.
+        effects += self._attempts.on_register(link, message, was_draining, now)
+        return [*effects, *_echo(link, message.status), Send(link, self._queues.rules()), *joining]
 
     def _welcome(self, machine: str) -> m.Welcome:
         specs = [node.spec for node in self.view.by_link.values() if node.load.state is NodeState.ALIVE]

@@ -1,16 +1,20 @@
 """Answers the questions and orders that reach the head, or passes them to the node concerned."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from cluster_mgr import explain
 from cluster_mgr.asks import Asker, AskRelay
 from cluster_mgr.durable import AnswerWhenSaved
 from cluster_mgr.holdings import Holdings
+from cluster_mgr.jobs.board import Board
+from cluster_mgr.jobs.window import JobAsk, JobWindow
 from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning.recall import Recaller
+from cluster_mgr.planning.planner import Planner
+from cluster_mgr.planning.preview import preview_drain
+from cluster_mgr.queues import Queues
 from cluster_mgr.registry import Registry
+from cluster_mgr.why import Explainer
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
@@ -37,13 +41,24 @@ class Desk:
     """Nodes report lazily, so a question first polls them: people must see what they have just done."""
 
     def __init__(
-        self, manager: ClusterLeaseManager, registry: Registry, holdings: Holdings, recaller: Recaller
+        self,
+        manager: ClusterLeaseManager,
+        registry: Registry,
+        holdings: Holdings,
+        planner: Planner,
+        board: Board,
+        queues: Queues,
+        now: Instant,
     ) -> None:
         self._manager = manager
         self._nodes = manager.view.nodes
         self._registry = registry
         self._holdings = holdings
-        self._recaller = recaller
+        self._planner = planner
+        self._board = board
+        self._queues = queues
+        self._jobs = JobWindow(board, manager, now)
+        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs)
         self._pending: list[_Pending] = []
         # For nodes that cannot be reached just now, and will soon be back or lost.
         self._held_orders: list[tuple[Asker, Order]] = []
@@ -51,7 +66,14 @@ class Desk:
         self._relay = AskRelay()
 
     def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
+        if isinstance(message, JobAsk):
+            return self._jobs.on_ask(asker, message, now)
         match message:
+            case m.SetQueue() | m.DeleteQueue():
+                if refusal := self._queues.refusal(message):
+                    return [asker.answer(refusal)]
+                # Once a node has answered the poll, it has the new rules too.
+                return self._queues.change(message) + self._poll(asker, message, self._nodes, now)
             case m.Drain() | m.Cordon() | m.Uncordon():
                 return self._order(asker, message, now)
             case m.Durably():
@@ -70,6 +92,7 @@ class Desk:
         return [_acknowledge(*asked, answer.message)] if asked else []
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        self._jobs.on_link_closed(link)
         unanswered = self._relay.on_link_closed(link)
         return [effect for asker, message in unanswered for effect in self.on_ask(asker, message, now)]
 
@@ -84,7 +107,7 @@ class Desk:
                 self._pending.append(pending)
             else:
                 effects.append(self._answer(pending.asker, pending.message, now))
-        return effects
+        return effects + self._jobs.advance(now)
 
     def link_holding(self, lease_id: str) -> Link:
         holding = self._holdings.find(lease_id)
@@ -108,7 +131,7 @@ class Desk:
         self._registry.on_order(node.name, order)
         return [_acknowledge(asker, order, m.NodeList((self._registry.info(node.name, now),)))]
 
-    def _answer(self, asker: Asker, message: m.Message, now: Instant) -> Send:
+    def _answer(self, asker: Asker, message: m.Message, now: Instant) -> Effect:
         match message:
             case m.Renew() | m.Return() if link := self.link_holding(message.lease_id):
                 return self._relay.pass_on(asker, message, link)
@@ -122,6 +145,12 @@ class Desk:
                 return asker.answer(self._list_nodes(message.names, now))
             case m.ListLeases():
                 return asker.answer(self._list_leases(message.node, now))
+            case m.SetQueue() | m.DeleteQueue():
+                return AnswerWhenSaved(asker, m.QueueList(tuple(self._queues.infos())))
+            case m.ListQueues():
+                return asker.answer(m.QueueList(tuple(self._queues.infos())))
+            case m.PreviewDrain():
+                return asker.answer(self._preview(message.names))
             case m.Why():
                 return asker.answer(self._why(message.id, now))
             case _:
@@ -131,7 +160,8 @@ class Desk:
         for name in names:
             if name not in self._nodes:
                 return self._unknown_node(name)
-        return m.NodeList(tuple(self._registry.info(name, now) for name in sorted(set(names or self._nodes))))
+        infos = (self._registry.info(name, now) for name in sorted(set(names or self._nodes)))
+        return m.NodeList(tuple(replace(info, held_for=self._planner.held_for(info.spec.name)) for info in infos))
 
     def _list_leases(self, node: str, now: Instant) -> m.Message:
         if node and node not in self._nodes:
@@ -140,23 +170,22 @@ class Desk:
         if not node:
             tickets = self._manager.tickets.values()
             leases += [_queued(ticket, now) for ticket in tickets if not self._holdings.find(ticket.id)]
+            leases += [_queued(job.ticket, now) for job in self._board.jobs.values() if job.ticket]
         return m.LeaseList(tuple(sorted(leases, key=lambda info: -info.age_s)))
 
+    def _preview(self, names: tuple[str, ...]) -> m.Message:
+        for name in names:
+            if name not in self._nodes:
+                return self._unknown_node(name)
+        return m.MoveList(tuple(preview_drain(set(names), self._manager, self._holdings, self._board.attempts.job_of)))
+
     def _why(self, name: str, now: Instant) -> m.Message:
-        manager = self._manager
-        if holding := self._holdings.find(name):
-            text = explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
-        elif ticket := manager.tickets.get(name):
-            recalled = self._recaller.recalled_for(name)
-            text = explain.explain_waiting(ticket, manager.view, manager.line, self._holdings, recalled, now)
-        elif name in self._nodes:
-            text = explain.explain_node(self._registry.info(name, now), self._holdings.on_node(name), now)
-        else:
-            text = (
-                f"{name!r} is no node, live lease or waiting request; `leaselet nodes` and `leaselet leases` list them"
-            )
-            return m.Refused(ErrorCode.NOT_FOUND, text)
-        return m.Explanation(text)
+        if text := self._explainer.why(name, now):
+            return m.Explanation(text)
+        lists = "`leaselet jobs`, `leases`, `nodes` and `queues` list them"
+        return m.Refused(
+            ErrorCode.NOT_FOUND, f"{name!r} is no job, live lease, waiting request, node or queue; {lists}"
+        )
 
     def _unknown_node(self, name: str) -> m.Refused:
         return m.Refused(ErrorCode.NOT_FOUND, unknown("node", name, self._nodes))
@@ -171,5 +200,5 @@ def _acknowledge(asker: Asker, asked: m.Message, answer: m.Message) -> Effect:
 
 def _queued(ticket: Ticket, now: Instant) -> LeaseInfo:
     request = ticket.request
-    demand = request.shape.demand
-    return LeaseInfo(request.id, LeaseState.QUEUED, "", request.account, request.kind, demand, (), now - ticket.since)
+    name, age_s = ticket.name or ticket.id, now - ticket.since
+    return LeaseInfo(name, LeaseState.QUEUED, "", request.account, request.kind, request.shape, (), age_s)

@@ -1,11 +1,19 @@
 """What the head keeps through a restart, and the effects that keep it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TypeVar
+
+import msgspec
 
 from cluster_mgr.asks import Asker
-from lease_core.effects import Effect
-from lease_core.messages import Message
+from lease_core.effects import Effect, Link
+from lease_core.jobs import LogChunk
+from lease_core.messages import Message, ReadLogs
 from lease_core.nodes import Mark, NodeSpec, NodeState
+
+_Row = TypeVar("_Row")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +26,38 @@ class StoredNode:
     mark_is_news: bool
 
 
+class Table(StrEnum):
+    """Each row is a name and a dataclass as JSON. So the fields of those dataclasses are the stored format.
+
+    A field may be added if it has a default. The fixtures in tests/fixtures catch any other change.
+    """
+
+    QUEUES = "queues"
+    JOBS = "jobs"
+    PROGRESS = "progress"
+    ITEMS = "items"
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """All that a head starts from."""
+
+    nodes: list[StoredNode] = field(default_factory=list)
+    rows: Mapping[Table, Mapping[str, str]] = field(default_factory=dict)
+
+    def read(self, table: Table, kind: type[_Row]) -> dict[str, _Row]:
+        """Raises UnreadableRow."""
+        decoder = msgspec.json.Decoder(kind)
+        try:
+            return {name: decoder.decode(text) for name, text in sorted(self.rows.get(table, {}).items())}
+        except msgspec.DecodeError as error:
+            raise UnreadableRow(f"a row of its {table} cannot be read ({error})") from None
+
+
+class UnreadableRow(Exception):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Save(Effect):
     name: str
@@ -26,8 +66,50 @@ class Save(Effect):
 
 
 @dataclass(frozen=True, slots=True)
+class SaveRow(Effect):
+    table: Table
+    name: str
+    # None deletes the row; a job's takes its logs with it.
+    text: str | None
+
+
+def save_row(table: Table, name: str, row: object | None) -> SaveRow:
+    return SaveRow(table, name, None if row is None else msgspec.json.encode(row).decode())
+
+
+@dataclass(frozen=True, slots=True)
+class SaveLog(Effect):
+    """A chunk that is stored already is ignored."""
+
+    job_id: str
+    chunk: LogChunk
+
+
+@dataclass(frozen=True, slots=True)
 class AnswerWhenSaved(Effect):
-    """Sent once every Save before it is durable. If one fails, the asker gets a refusal instead."""
+    """Sent once every save before it is durable. If one fails, the asker gets a refusal instead."""
 
     asker: Asker
     message: Message
+    # An order to give the head along with the refusal.
+    undo: Message | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SendWhenSaved(Effect):
+    """Sent, in order, once every save before it is durable, however long that takes."""
+
+    link: Link
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerWithLogs(Effect):
+    """Read after every save before it."""
+
+    asker: Asker
+    question: ReadLogs
+    has_ended: bool
+
+
+StoreEffect = Save | SaveRow | SaveLog | AnswerWhenSaved | SendWhenSaved | AnswerWithLogs

@@ -1,16 +1,21 @@
 """Says in words why a request waits or fails, and what a lease or a node is doing."""
 
-from collections import Counter
+import math
 
-from cluster_mgr.holdings import Holding, Holdings
-from cluster_mgr.line import Ticket, WaitingLine
+from cluster_mgr.holdings import Holding
+from cluster_mgr.line import Group
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning import layout
+from cluster_mgr.planning.shares import Shares, with_slot
 from cluster_mgr.view import NodeView, View, is_feasible
+from lease_core.jobs import Layout
 from lease_core.labels import unmatched
 from lease_core.leases import Account, Instant, LeaseKind, LeaseState, Shape
 from lease_core.names import printable, some, unknown
 from lease_core.nodes import DrainProgress, NodeInfo, NodeSpec, NodeState
 from lease_core.quantities import format_duration
-from lease_core.resources import UNIT, Demand, Room, describe_amount
+from lease_core.queues import DEFAULT_QUEUE, QueueInfo
+from lease_core.resources import UNIT, Amounts, Demand, Room, describe_amount
 
 _NOT_GRANTING = {
     NodeState.ALIVE: "not answering",
@@ -20,10 +25,15 @@ _NOT_GRANTING = {
     NodeState.LEFT: "left the cluster",
     NodeState.LOST: "lost",
 }
+_ENDS_WHEN = {
+    LeaseKind.EXECUTOR: "its running call ends",
+    LeaseKind.RAW: "its owner returns it",
+    LeaseKind.COMMAND: "its command exits",
+}
 _NOUNS = {"cpus": "CPUs", "gpus": "GPUs"}
 
 
-def explain_infeasible(shape: Shape, view: View) -> str:
+def _explain_infeasible(shape: Shape, view: View) -> str:
     specs = [view.nodes[name].spec for name in sorted(view.nodes)]
     if not specs:
         return "no node has joined the cluster; start one with `leaselet agent`"
@@ -46,34 +56,71 @@ def explain_infeasible(shape: Shape, view: View) -> str:
     return f"no node has {shape.demand.describe()}: {which}, {largest.name}, has {_having(largest.total, shape.demand)}"
 
 
-def explain_waiting(
-    ticket: Ticket, view: View, line: WaitingLine, holdings: Holdings, recalled: list[Holding], now: Instant
-) -> str:
-    request, shape = ticket.request, ticket.request.shape
-    lines = [f"{ticket.id} has waited {format_duration(now - ticket.since)} for {shape.demand.describe()}."]
-    if placed_on := view.by_link.get(ticket.sent_to):
-        return f"{lines[0]} It has just been placed on {placed_on.name}."
-    if not view.feasible(shape):
-        lines.append(f"It cannot run: {explain_infeasible(shape, view)}.")
-        if request.infeasible_after_s is not None:
-            left_s = max(0.0, ticket.since + request.infeasible_after_s - now)
-            lines.append(f"It fails in {format_duration(left_s)} unless a node that fits joins.")
-        return "\n".join(lines)
-    obstacles: dict[str, list[str]] = {}
-    for name, node in sorted(view.nodes.items()):
-        if shape.node in ("", name):
-            obstacles.setdefault(_obstacle(shape, node, view), []).append(name)
-    lines += [f"  {some(names)}: {printable(obstacle)}" for obstacle, names in obstacles.items()]
-    holders = Counter(_who(held.info.account) for name in view.feasible(shape) for held in holdings.on_node(name))
-    if holders:
-        ranked = sorted(holders.items(), key=lambda pair: (-pair[1], pair[0]))
-        lines.append("Leases there: " + some(f"{count} held by {who}" for who, count in ranked) + ".")
-    if recalled:
-        names = some(f"{held.info.id} on {held.info.node}" for held in recalled)
-        lines.append(f"Recalled for it, and finishing a call: {names}.")
-    if others := len(line.with_shape(shape)) - 1:
-        lines.append(f"{others} more like it {'waits' if others == 1 else 'wait'}; whoever holds least goes first.")
-    return "\n".join(lines)
+def explain_impossible(group: Group, manager: ClusterLeaseManager) -> str:
+    """Why it would not start even if nothing else ran; empty if it would."""
+    shape, gang, view = group.shape, group.gang or layout.ALONE, manager.view
+    feasible = view.feasible(shape)
+    if not feasible:
+        return _explain_infeasible(shape, view)
+    if gang.minimum > 1 and not layout.could_ever_fit(view, shape, gang):
+        fits = [view.nodes[name].spec.total.times(shape.demand) for name in feasible]
+        if gang.layout is Layout.STRICT_SPREAD:
+            has = f"only {_count(sum(most >= gang.per_node for most in fits), 'node')} could take {gang.per_node} each"
+        elif gang.layout is Layout.STRICT_PACK:
+            has = f"no node could take more than {max(fits)}"
+        else:
+            has = f"all the nodes together could take only {sum(fits)}"
+        return f"the gang needs {wanted(group)}, but {has}"
+    spec = manager.shares.queues.get(group.account.queue)
+    for name, amount in with_slot(shape.demand):
+        if spec and amount * gang.minimum > (cap := dict(spec.cap).get(name, math.inf)):
+            needs = describe_amount(name, amount * gang.minimum)
+            return f"it needs {needs}, and queue {spec.name} has a cap of {describe_amount(name, int(cap))}"
+    return ""
+
+
+def explain_barrier(group: Group, shares: Shares) -> str:
+    """Why its queue may not have more just now; empty if it may."""
+    account, count = group.account, (group.gang or layout.ALONE).minimum
+    for name in shares.over_cap(account, group.shape.demand, count):
+        held, cap = shares.held(account.queue).get(name, 0), dict(shares.queues[account.queue].cap)[name]
+        return (
+            f"queue {account.queue} holds {describe_amount(name, held)}, against a cap of {describe_amount(name, cap)}"
+        )
+    for name in shares.would_borrow(account, group.shape.demand, count):
+        lenders = some(queue for queue in shares.queues if queue != account.queue and shares.guarantee(queue, name))
+        return f"it cannot be revoked, so it may not borrow the {_NOUNS.get(name, name)} guaranteed to {lenders}"
+    return ""
+
+
+def summarise_wait(group: Group, manager: ClusterLeaseManager) -> str:
+    if impossible := explain_impossible(group, manager):
+        return f"it cannot run yet: {impossible}"
+    if not layout.in_use(manager.view, group.shape):
+        return "every node that fits it is out of use"
+    return explain_barrier(group, manager.shares) or f"it waits for {wanted(group)}"
+
+
+def wanted(group: Group) -> str:
+    each, gang = group.shape.demand.describe(), group.gang
+    if gang is None or gang.size == 1:
+        return each
+    where = {
+        Layout.STRICT_PACK: " on one node",
+        Layout.STRICT_SPREAD: f" on {_count(gang.minimum // gang.per_node, 'node')}",
+    }
+    return f"{_count(gang.minimum, 'rank')} of {each}{where.get(gang.layout, '')}"
+
+
+def explain_queue(info: QueueInfo) -> str:
+    def words(amounts: Amounts) -> str:
+        return ", ".join(describe_amount(*pair) for pair in amounts if pair[0] != "slots") or "nothing"
+
+    spec = info.spec
+    return (
+        f"Queue {spec.name}, of weight {spec.weight:g}, holds {words(info.held)}, "
+        f"deserves {words(info.deserved)}, and waits for {words(info.waiting)}."
+    )
 
 
 def explain_holding(holding: Holding, drain: DrainProgress | None, now: Instant) -> str:
@@ -81,13 +128,13 @@ def explain_holding(holding: Holding, drain: DrainProgress | None, now: Instant)
     age = format_duration(now - holding.since)
     if info.state in (LeaseState.FETCHING, LeaseState.STARTING):
         awaited = "its inputs" if info.state is LeaseState.FETCHING else "a worker to start"
+        awaited = "the rest of its gang" if info.kind is LeaseKind.COMMAND else awaited
         return f"{info.id} was requested {age} ago, is placed on {info.node}, and waits for {awaited}."
-    held = f"It has held {info.demand.describe()} for {age}, for {_who(info.account)}."
+    held = f"It has held {info.demand.describe()} for {age}, for {who(info.account)}."
     text = f"{info.id} is {info.state} on {info.node}. {held}"
     if info.state is LeaseState.REVOKING and (drain or holding.recalled):
-        cause = f"Its node is draining{_deadline(drain)}" if drain else "It was recalled for someone who holds less"
-        until = "its running call ends" if info.kind is LeaseKind.EXECUTOR else "its owner returns it"
-        text += f"\n{cause}. It ends when {until}."
+        cause = f"Its node is draining{deadline(drain)}" if drain else "Its room is owed to someone else"
+        text += f"\n{cause}. It ends when {_ENDS_WHEN[info.kind]}."
     return text
 
 
@@ -96,18 +143,19 @@ def explain_node(info: NodeInfo, held: list[Holding], now: Instant) -> str:
     text = f"{name} has left" if state is NodeState.LEFT else f"{name} is {state}"
     if info.drain:
         note = f" ({printable(info.drain.message)})" if info.drain.message else ""
-        text += f", reason {info.drain.reason}{note}{_deadline(info.drain) if state is NodeState.DRAINING else ''}"
+        text += f", reason {info.drain.reason}{note}{deadline(info.drain) if state is NodeState.DRAINING else ''}"
     if state is NodeState.LOST:
         text += ": its agent died or fell silent"
     if not held:
         return f"{text}. It holds no leases."
     leases = (
-        f"{h.info.id} ({h.info.state} for {_who(h.info.account)}, {format_duration(now - h.since)} old)" for h in held
+        f"{h.info.id} ({h.info.state} for {who(h.info.account)}, {format_duration(now - h.since)} old)" for h in held
     )
     return f"{text}. It holds {some(leases, 10)}."
 
 
-def _obstacle(shape: Shape, node: NodeView, view: View) -> str:
+def obstacle(group: Group, node: NodeView, view: View, held_for: list[str]) -> str:
+    shape = group.shape
     if not is_feasible(shape, node.spec):
         if failed := unmatched(shape.selectors, node.spec.labels):
             return f"labels do not match {' and '.join(failed)}"
@@ -118,7 +166,15 @@ def _obstacle(shape: Shape, node: NodeView, view: View) -> str:
         return _NOT_GRANTING[node.load.state]
     if short := node.load.free.lacks(shape.demand):
         return f"not enough free {' or '.join(_NOUNS.get(name, name) for name in short)}"
-    return "its free room is promised to another request"
+    if held_for:
+        return f"its free room is reserved for {some(held_for)}"
+    if group.gang and group.gang.size > 1:
+        return f"room for {_count(node.room.times(shape.demand), 'rank')}"
+    return "has room"
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _coverage(demand: Demand, spec: NodeSpec) -> list[float]:
@@ -132,11 +188,12 @@ def _having(room: Room, demand: Demand) -> str:
     return " and ".join(describe_amount(name, amounts.get(name, 0)) for name in room.lacks(demand))
 
 
-def _who(account: Account) -> str:
-    return printable(f"{account.user}, client {account.owner}")
+def who(account: Account) -> str:
+    queue = "" if account.queue == DEFAULT_QUEUE else f" in queue {account.queue}"
+    return printable(f"{account.user}{queue}, {'in jobs' if account.owner == 'head' else f'client {account.owner}'}")
 
 
-def _deadline(drain: DrainProgress) -> str:
+def deadline(drain: DrainProgress) -> str:
     if drain.deadline_s is None:
         return ", with no deadline"
     return f", with {format_duration(drain.deadline_s)} to the deadline"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cluster_mgr.planning.shares import Shares
-from lease_core.leases import Account, Instant, LeaseInfo, LeaseKind, LeaseState
+from lease_core.leases import GRANTED, Account, Instant, LeaseInfo
 
 
 @dataclass(slots=True, eq=False)
@@ -24,8 +24,8 @@ class Holdings:
         self._shares = shares
         self._by_node: dict[str, dict[str, Holding]] = {}
         self._by_id: dict[str, list[Holding]] = {}
-        # Executors' running leases, oldest first.
-        self.recallable: dict[Account, dict[Holding, None]] = {}
+        # The granted leases that something other than a drain may end, oldest first.
+        self.revocable: dict[Account, dict[Holding, None]] = {}
 
     def __iter__(self) -> Iterator[Holding]:
         return (holding for held in self._by_node.values() for holding in held.values())
@@ -46,12 +46,13 @@ class Holdings:
         if holding is None:
             holding = held[info.id] = Holding(info, now)
             self._by_id.setdefault(info.id, []).append(holding)
+            self._shares.on_served(info.account)
         else:
             self._uncount(holding)
         holding.info, holding.since = info, now - info.age_s
         self._shares.add(info.account, info.demand)
-        if info.kind is LeaseKind.EXECUTOR and info.state is LeaseState.RUNNING:
-            self.recallable.setdefault(info.account, {})[holding] = None
+        if info.state in GRANTED and info.account.preemptible is not False:
+            self.revocable.setdefault(info.account, {})[holding] = None
 
     def remove(self, node: str, lease_id: str) -> None:
         if holding := self._by_node.get(node, {}).pop(lease_id, None):
@@ -68,7 +69,7 @@ class Holdings:
     def _uncount(self, holding: Holding) -> None:
         account = holding.info.account
         self._shares.add(account, holding.info.demand, -1)
-        if holding in self.recallable.get(account, ()):
-            del self.recallable[account][holding]
-            if not self.recallable[account]:
-                del self.recallable[account]
+        if holding in self.revocable.get(account, ()):
+            del self.revocable[account][holding]
+            if not self.revocable[account]:
+                del self.revocable[account]

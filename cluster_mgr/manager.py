@@ -12,7 +12,8 @@ from lease_core import limits
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
 from lease_core.leases import Instant, LeaseRequest
-from lease_core.messages import Cancel, Failed, Forward, Granted, Request, Withdraw
+from lease_core.messages import Cancel, Failed, Forward, Granted, Request, Rules, Withdraw
+from lease_core.names import unknown
 from lease_core.nodes import NodeLoad, NodeState
 from lease_core.recent import Recent
 
@@ -30,9 +31,9 @@ class ClusterLeaseManager:
         # Only the head adds what nodes hold. Elsewhere, requests are served nearly by age alone.
         self.shares = Shares()
         self.tickets: dict[str, Ticket] = {}
-        self._placer = Placer(view, random)
+        self.placer = Placer(view, random)
         self._head: Link = ""
-        self._tickets_made = 0
+        self.tickets_made = 0
         self._open_by_owner: Counter[str] = Counter()
         self._sent: dict[Link, dict[str, Ticket]] = {}
         self._awaited: dict[Link, dict[str, Ticket]] = {}
@@ -40,6 +41,7 @@ class ClusterLeaseManager:
         # Where each grant came from, so that a repeat or a late cancel can follow it there.
         self._granted_by: Recent[str, Link] = Recent(limits.MAX_TOMBSTONES)
         self._cancelled: Recent[str, None] = Recent(limits.MAX_TOMBSTONES)
+        self._rules = Rules()
         self._scheduled_version = -1
 
     @property
@@ -49,6 +51,10 @@ class ClusterLeaseManager:
 
     def set_head(self, link: Link) -> None:
         self._head = link
+        self._scheduled_version = -1
+
+    def set_rules(self, rules: Rules) -> None:
+        self._rules = rules
         self._scheduled_version = -1
 
     # From those who want leases
@@ -62,12 +68,18 @@ class ClusterLeaseManager:
         ticket = self.tickets.get(lease_id)
         if ticket is None:
             owner = message.request.account.owner
+            if (
+                self.view.is_heads
+                and not held_by
+                and (queue := message.request.account.queue) not in self.shares.queues
+            ):
+                return [Send(link, Failed(lease_id, ErrorCode.NOT_FOUND, unknown("queue", queue, self.shares.queues)))]
             if self._open_by_owner[owner] >= limits.MAX_WAITING_REQUESTS:
                 text = f"client {owner} has {limits.MAX_WAITING_REQUESTS:,} requests waiting, which is the limit"
                 return [Send(link, Failed(lease_id, ErrorCode.LIMIT_EXCEEDED, text))]
             self._open_by_owner[owner] += 1
-            self._tickets_made += 1
-            ticket = self.tickets[lease_id] = Ticket(message.request, now - message.age_s, self._tickets_made)
+            self.tickets_made += 1
+            ticket = self.tickets[lease_id] = Ticket(message.request, now - message.age_s, self.tickets_made)
             if holder := held_by or self._last_grantor(lease_id):
                 effects.append(self._send(ticket, holder, now))
             else:
@@ -134,6 +146,7 @@ class ClusterLeaseManager:
     def on_time(self, now: Instant) -> None:
         self._granted_by.age(now)
         self._cancelled.age(now)
+        self.shares.on_time(now)
 
     # Deciding
 
@@ -146,6 +159,7 @@ class ClusterLeaseManager:
         self._scheduled_version = -1
 
     def schedule(self, now: Instant) -> list[Effect]:
+        """An agent's pass. The head's is the planner's."""
         if not self.is_due:
             return []
         effects: list[Effect] = []
@@ -155,16 +169,19 @@ class ClusterLeaseManager:
                 self.line.remove(ticket)
                 effects.append(self._send(ticket, self._head, now))
                 return True
-            placed = self.place(ticket, now)
+            placed = self.place(ticket, now) if self._rules.allows(ticket.request.account) else []
             effects.extend(placed)
             return bool(placed)
 
-        serve_fairly(self.line, list(filter(self.view.has_room, self.line.shapes)), self.shares, serve)
+        serve_fairly(self.line, self.line.groups(filter(self.view.has_room, self.line.shapes)), self.shares, serve)
         if self._head:
             for ticket in list(self.line):
                 self.line.remove(ticket)
                 effects.append(self._send(ticket, self._head, now))
-        effects += self._fail_pinned_to_drained()
+        return effects + self.end_pass(now)
+
+    def end_pass(self, now: Instant) -> list[Effect]:
+        effects = self._fail_pinned_to_drained(now)
         self.view.prune(self.line.shapes)
         self._scheduled_version = self.view.version
         return effects
@@ -174,18 +191,34 @@ class ClusterLeaseManager:
         request = ticket.request
         # With no head, fenced work would only be killed.
         is_barred = request.shape.fenced and not self._head and not self.view.is_heads
-        node = None if is_barred else self._placer.choose(request)
+        node = None if is_barred else self.placer.choose(request)
         if node is None:
             return []
-        self.view.propose(node, request.id, request.shape.demand)
-        if (node.name, request.id) not in self._proposed:
-            self._proposed[node.name, request.id] = request
-            self.shares.add(request.account, request.shape.demand)
+        self.propose(node, request)
+        self.shares.on_served(request.account)
         self.line.remove(ticket)
         return [self._send(ticket, node.link, now)]
 
+    def propose(self, node: NodeView, request: LeaseRequest) -> bool:
+        """Counts it in the view and the shares, until `on_load` settles it. False if it is counted already."""
+        if (node.name, request.id) in self._proposed:
+            return False
+        self.view.propose(node, request.id, request.shape.demand)
+        self._proposed[node.name, request.id] = request
+        self.shares.add(request.account, request.shape.demand)
+        return True
+
+    def fail(self, ticket: Ticket, code: ErrorCode, why: str, now: Instant) -> list[Effect]:
+        """For a ticket in the line. One job's failure can take another's ticket out."""
+        if ticket not in self.line:
+            return []
+        if ticket.sponsor is None:
+            return self.reply(ticket, Failed(ticket.id, code, why))
+        self.line.remove(ticket)
+        return ticket.sponsor.on_failed(ticket, why, now)
+
     def reply(self, ticket: Ticket, message: Granted | Failed) -> list[Effect]:
-        """The one place where a ticket ends."""
+        """The one place where a client's ticket ends."""
         del self.tickets[ticket.id]
         owner = ticket.request.account.owner
         self._open_by_owner[owner] -= 1
@@ -200,7 +233,7 @@ class ClusterLeaseManager:
             self._stop_awaiting(link, ticket)
         return [Send(link, message) for link in links]
 
-    def _fail_pinned_to_drained(self) -> list[Effect]:
+    def _fail_pinned_to_drained(self, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
         for shape in [shape for shape in self.line.shapes if shape.node]:
             node = self.view.nodes.get(shape.node)
@@ -208,7 +241,7 @@ class ClusterLeaseManager:
                 state = "has left" if node.load.state is NodeState.LEFT else f"is {node.load.state}"
                 text = f"the request is pinned to {node.name}, which {state}; prefer_node would let it move"
                 for ticket in self.line.with_shape(shape):
-                    effects += self.reply(ticket, Failed(ticket.id, ErrorCode.UNSCHEDULABLE, text))
+                    effects += self.fail(ticket, ErrorCode.UNSCHEDULABLE, text, now)
         return effects
 
     def _last_grantor(self, lease_id: str) -> Link:

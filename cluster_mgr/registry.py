@@ -1,6 +1,7 @@
 """The head's record of every node: who has joined, who is gone, and what operators have said of each."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from cluster_mgr.cells import Cells
@@ -34,7 +35,15 @@ class _Record:
 
 
 class Registry:
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, now: Instant) -> None:
+    def __init__(
+        self,
+        manager: ClusterLeaseManager,
+        holdings: Holdings,
+        on_gone: Callable[[str, bool, Instant], None],
+        now: Instant,
+    ) -> None:
+        """`on_gone` is told a node's name, and whether it was draining."""
+        self._on_gone = on_gone
         self._manager = manager
         self._view = manager.view
         self._holdings = holdings
@@ -123,7 +132,7 @@ class Registry:
         for info in status.leases:
             self._holdings.put(info, now)
         if status.load.state is NodeState.LEFT:
-            return self._retire(node, NodeState.LEFT)
+            return self._retire(node, NodeState.LEFT, now)
         self._manager.on_load(node, status.load, status.settled)
         if node.load is not before:
             self.cells.on_changed(node.name, urgent=node.load.state is not before.state)
@@ -136,7 +145,7 @@ class Registry:
         if node is None:
             return []
         if now - self._records[node.name].heard_at < _TIMED_OUT_S:
-            return self._retire(node, NodeState.LOST)
+            return self._retire(node, NodeState.LOST, now)
         self._manager.on_unreachable(node)
         return [log("node not answering", node=node.name)]
 
@@ -166,10 +175,11 @@ class Registry:
                 # It is the head that was not listening.
                 record.heard_at = min(now, record.heard_at + stalled_s)
             if now - record.heard_at >= limits.NODE_SILENCE_S:
-                effects += self._retire(self._view.nodes[name], NodeState.LOST)
+                effects += self._retire(self._view.nodes[name], NodeState.LOST, now)
         return effects
 
-    def _retire(self, node: NodeView, state: NodeState) -> list[Effect]:
+    def _retire(self, node: NodeView, state: NodeState, now: Instant) -> list[Effect]:
+        self._on_gone(node.name, state is NodeState.LEFT or node.load.state is NodeState.DRAINING, now)
         effects: list[Effect] = [CloseLink(node.link)] if node.link else []
         self._take_out(node)
         nothing = _nothing_of(node.spec)

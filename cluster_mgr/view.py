@@ -28,10 +28,20 @@ class NodeView:
     room: Room
     # What has been sent to the node and is not yet counted in its load, by lease id.
     proposals: dict[str, Demand] = field(default_factory=dict)
+    # What the open plans have evicted, by lease id, each with its devices.
+    leaving: dict[str, tuple[Demand, tuple[int, ...]]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    def future_room(self, also_leaving: Iterable[tuple[Demand, tuple[int, ...]]] = ()) -> Room:
+        room = self.load.free
+        for demand, devices in (*self.leaving.values(), *also_leaving):
+            room = room.give(demand, devices)
+        for demand in self.proposals.values():
+            room = room.without(demand)
+        return room
 
 
 def is_feasible(shape: Shape, spec: NodeSpec) -> bool:
@@ -80,6 +90,9 @@ class View:
         self.membership = 0
         # Only the head may place on a contended node.
         self.is_heads = is_heads
+        self.promises_made = 0
+        # The nodes that something is leaving.
+        self.vacated: dict[str, None] = {}
         self._indexes: dict[Shape, Candidates] = {}
 
     def add(self, spec: NodeSpec, load: NodeLoad, link: Link) -> NodeView:
@@ -132,6 +145,16 @@ class View:
         node = self.nodes.get(name)
         if node and self.takes_grants(node) and node.room.fits(shape.demand) and is_feasible(shape, node.spec):
             return node
+        return None
+
+    def with_future_room(self, shape: Shape, count: int, barred: Collection[NodeView]) -> NodeView | None:
+        """A node that will have room for that many leases once what is leaving has left."""
+        names = [shape.node] if shape.node else [name for _, name in self.candidates(shape).ranked]
+        for name in (*names, *self.vacated):
+            node = self.nodes.get(name)
+            is_open = node and node not in barred and self.takes_grants(node) and is_feasible(shape, node.spec)
+            if node and is_open and node.future_room().times(shape.demand) >= count:
+                return node
         return None
 
     def feasible(self, shape: Shape) -> Collection[str]:

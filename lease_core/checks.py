@@ -2,10 +2,13 @@
 
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.errors import LimitExceeded
+from lease_core.jobs import JobSpec, Layout, signal_name
 from lease_core.labels import check_labels, check_selectors
-from lease_core.leases import LeaseRequest
+from lease_core.leases import Account, LeaseKind, LeaseRequest
 from lease_core.names import check_name, check_text
 from lease_core.nodes import NodeSpec
+from lease_core.quantities import check_count
 from lease_core.resources import BUILT_IN, UNIT, Demand
 
 
@@ -18,6 +21,18 @@ def check_message(message: m.Message) -> None:
             _check_request(message.request)
         case m.Cancel() | m.Withdraw():
             check_name("lease_id", message.lease_id)
+        case m.Launch():
+            _check_request(message.request, is_command=True)
+            check_count("count", message.count, least=1, most=limits.MAX_RANKS)
+        case m.SubmitJob():
+            check_job(message.spec)
+        case m.SetQueue():
+            spec = message.spec
+            check_name("queue", spec.name)
+            if not spec.weight or any(amount < 0 for _, amount in (*spec.guarantee, *spec.cap)):
+                raise ValueError(f"the settings of queue {spec.name} make no sense")
+        case m.Signal():
+            signal_name(message.name)
         case m.Drain():
             check_text("message", message.message)
         case m.Ask():
@@ -34,8 +49,52 @@ def check_message(message: m.Message) -> None:
                     raise ValueError("a node can report only its own leases")
 
 
-def _check_request(request: LeaseRequest) -> None:
+def check_job(spec: JobSpec) -> None:
+    check_name("key", spec.key)
+    check_text("name", spec.name, limits.MAX_NAME_CHARS)
+    _check_request(spec.request, is_command=True)
+    command, gang, array = spec.command, spec.gang, spec.array
+    if not command.argv or not command.argv[0]:
+        raise ValueError("the command is empty")
+    if any(b"\0" in part for part in (*command.argv, command.cwd)):
+        raise ValueError("the command and its directory cannot have a NUL")
+    for what, size_bytes in (
+        ("command", sum(map(len, (*command.argv, command.cwd)))),
+        ("environment", len(command.env)),
+    ):
+        if size_bytes > limits.MAX_COMMAND_BYTES:
+            raise LimitExceeded(f"the {what} takes {size_bytes:,} bytes; the limit is {limits.MAX_COMMAND_BYTES:,}")
+    if signal_name(command.signal) != command.signal:
+        raise ValueError(f"signal must be a name such as 'TERM', not {command.signal!r}")
+    if gang and not (0 < gang.per_node <= gang.minimum <= gang.size <= limits.MAX_RANKS):
+        raise ValueError(f"{gang} is no gang that could start")
+    if gang and spec.request.shape.node and gang.layout is Layout.STRICT_SPREAD and gang.minimum > gang.per_node:
+        raise ValueError("a gang on several nodes cannot be pinned to one with node")
+    if array is not None and not 0 < sum(span.count for span in array.spans) <= limits.MAX_ARRAY_ITEMS:
+        raise ValueError("the array is empty or too large")
+    if command.is_attached and array is not None:
+        raise ValueError("an array cannot be attached; submit it")
+    if command.has_terminal and (not command.is_attached or (gang and gang.size > 1)):
+        raise ValueError("a terminal is for an attached command with one rank")
+    if len(spec.after) > limits.MAX_ARRAY_RANGES:
+        raise LimitExceeded(f"after names {len(spec.after):,} jobs; the limit is {limits.MAX_ARRAY_RANGES:,}")
+    for name in spec.after:
+        check_name("after", name)
+
+
+def check_terms(account: Account) -> Account:
+    check_name("queue", account.queue)
+    check_count("priority", account.priority, least=-limits.MAX_PRIORITY, most=limits.MAX_PRIORITY)
+    if account.best_effort and account.preemptible is False:
+        raise ValueError("best_effort work is the first to be revoked, so it cannot have preemptible=False")
+    return account
+
+
+def _check_request(request: LeaseRequest, is_command: bool = False) -> None:
     check_name("lease_id", request.id)
+    if (request.kind is LeaseKind.COMMAND) != is_command:
+        raise ValueError("commands, and nothing else, are submitted as jobs")
+    check_terms(request.account)
     check_selectors(dict(request.shape.selectors))
     _check_demand(request.shape.demand)
     for name in filter(None, (request.shape.node, request.prefer_node)):

@@ -49,7 +49,7 @@ class LimitExceeded(LeaseletError):
 
 
 class NotFound(LeaseletError, ValueError):
-    """No node or lease has that name."""
+    """No node, lease, job or queue has that name."""
 
 
 class RemoteError(LeaseletError):

@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from lease_core import limits
 from lease_core.labels import Pairs
+from lease_core.queues import DEFAULT_QUEUE
 from lease_core.resources import Demand
 
 # Seconds on one process's monotonic clock. Only durations cross to another machine.
@@ -47,12 +48,16 @@ class LeaseKind(StrEnum):
     EXECUTOR = "executor"
     # Only its owner knows when it is done with it.
     RAW = "raw"
+    # One rank of a job. The head owns it, and it ends when its command does.
+    COMMAND = "command"
 
 
 class RevokeCause(StrEnum):
     MAINTENANCE = "maintenance"
     PREEMPTION = "preemption"
     RECALL = "recall"
+    # Like a recall, but with a deadline.
+    RECLAIM = "reclaim"
 
 
 class EndCause(StrEnum):
@@ -89,11 +94,23 @@ class Shape:
 
 @dataclass(frozen=True, slots=True)
 class Account:
-    """Who a lease counts against: a user, one of their clients, and an executor of that client."""
+    """Who a lease counts against: a queue, a user, one of their clients, and an executor. And on what terms."""
 
     user: str
     owner: str
     holder: str = ""
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    # True: may be revoked for a share or a priority. None: only for a guarantee. False: only by a drain.
+    preemptible: bool | None = None
+    best_effort: bool = False
+    rerun: bool = True
+    grace_s: float = limits.GRACE_S
+
+    @property
+    def is_revocable(self) -> bool:
+        """Whether another queue's guarantee can have the room back by a deadline."""
+        return self.best_effort or (self.rerun if self.preemptible is None else self.preemptible)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +127,7 @@ class LeaseRequest:
     ttl_s: float = limits.LEASE_TTL_S
     infeasible_after_s: float | None = limits.INFEASIBLE_AFTER_S
     inputs: tuple[str, ...] = ()
-    # For each call.
+    # For each call, or each attempt of a command.
     time_limit_s: float | None = None
 
 
@@ -121,7 +138,11 @@ class LeaseInfo:
     node: str
     account: Account
     kind: LeaseKind
-    demand: Demand
+    shape: Shape
     gpu_ids: tuple[str, ...]
     # Since the grant, or since the request if there is no grant yet.
     age_s: float
+
+    @property
+    def demand(self) -> Demand:
+        return self.shape.demand

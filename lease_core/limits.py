@@ -36,6 +36,24 @@ MAX_GONE_NODES = 10_000
 MIN_OPEN_REQUESTS = 16
 MAX_OPEN_REQUESTS = 1024
 
+MAX_QUEUES = 1000
+MAX_PRIORITY = 10**9
+# A command's arguments together, or its environment.
+MAX_COMMAND_BYTES = 2 * MIB
+MAX_RANKS = 16_384
+MAX_ARRAY_ITEMS = 10**9
+MAX_ARRAY_RANGES = 10_000
+# Jobs that wait or run. An array is one.
+MAX_LIVE_JOBS = 100_000
+MAX_ENDED_JOBS = 10_000
+# The log of one job, or of one item of an array.
+MAX_LOG_BYTES = 16 * MIB
+MAX_ALL_LOGS_BYTES = 2 * GIB
+# What `run` keeps of its standard input, to give again to a later attempt.
+MAX_REPLAYED_BYTES = GIB
+
+# From a notice to the kill, where nothing else sets the deadline.
+GRACE_S = 30.0
 LEASE_TTL_S = 10.0
 INFEASIBLE_AFTER_S = 10.0
 # An ended or cancelled id is remembered for this long at least, and twice as long at most.

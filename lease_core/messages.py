@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lease_core.errors import ErrorCode
+from lease_core.jobs import Command, JobInfo, JobSpec, LogChunk
 from lease_core.labels import Pairs
-from lease_core.leases import EndCause, LeaseInfo, LeaseRequest, RevokeCause
-from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeLoad, NodeSpec
+from lease_core.leases import Account, EndCause, LeaseInfo, LeaseRequest, RevokeCause
+from lease_core.nodes import DrainProgress, DrainReason, Mark, Move, NodeInfo, NodeLoad, NodeSpec
+from lease_core.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
 
 # Both ends of a link must have the same. Raise it with any change that an older end would misread.
-PROTOCOL = 1
+PROTOCOL = 2
 
 # Calls: between a client and the agent that granted its lease.
 
@@ -109,6 +111,8 @@ class Register:
     protocol: int
     spec: NodeSpec
     status: Status
+    # Commands that have ended, and whose Reports will follow.
+    unreported: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +246,7 @@ class Retire:
 @dataclass(frozen=True, slots=True)
 class Recall:
     lease_id: str
+    deadline_s: float | None = None
 
 
 # Nodes' state.
@@ -290,6 +295,130 @@ class Peers:
 @dataclass(frozen=True, slots=True)
 class Contended:
     contended: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What an agent may place without the head: only the head can count against a cap or a guarantee."""
+
+    uncapped_queues: tuple[str, ...] = (DEFAULT_QUEUE,)
+    has_guarantees: bool = False
+
+    def allows(self, account: Account) -> bool:
+        return account.queue in self.uncapped_queues and (account.is_revocable or not self.has_guarantees)
+
+
+# Commands: between the head and the nodes that run one attempt of a job.
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """One node's ranks of the attempt `request.id`. A gang's are only prepared; a plain command starts."""
+
+    request: LeaseRequest
+    command: Command
+    job_id: str
+    number: int
+    array_index: int | None = None
+    first_rank: int = 0
+    count: int = 1
+    node_rank: int = 0
+    # 0 for a plain command.
+    world_size: int = 0
+
+    def lease_ids(self) -> list[str]:
+        return [rank_id(self.request.id, rank) for rank in range(self.first_rank, self.first_rank + self.count)]
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """Rank 0's node offers free ports. A node that cannot prepare reports its ranks as withdrawn instead."""
+
+    attempt: str
+    ports: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    attempt: str
+    host: str
+    ports: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Its signal now, and the kill at the deadline."""
+
+    lease_id: str
+    deadline_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    lease_id: str
+    offset: int
+    stderr: bool
+    payload: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    """WITHDRAWN: it never started. REVOKED: it must run again, whatever its code. RETURNED: its code stands."""
+
+    lease_id: str
+    cause: EndCause
+    code: int | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The node keeps it, and repeats it to each new head, until it is Stored."""
+
+    number: int
+    logged: tuple[Logged, ...]
+    exited: tuple[Exited, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    number: int
+
+
+# Between `leaselet run` and the nodes. Output comes back as it does from workers.
+
+
+@dataclass(frozen=True, slots=True)
+class Attach:
+    """Answered by Claimed once the command has started."""
+
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """An empty one closes the command's standard input. Each other is answered by InputTaken."""
+
+    lease_id: str
+    payload: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class InputTaken:
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Signal:
+    lease_id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Resize:
+    lease_id: str
+    rows: int
+    columns: int
 
 
 # Questions and orders. Each travels in an Ask, so that whoever gets it can pass it on.
@@ -368,20 +497,115 @@ class Explanation:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class PreviewDrain:
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class MoveList:
+    moves: tuple[Move, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SetQueue:
+    spec: QueueSpec
+
+
+@dataclass(frozen=True, slots=True)
+class DeleteQueue:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListQueues:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class QueueList:
+    queues: tuple[QueueInfo, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SubmitJob:
+    spec: JobSpec
+
+
+@dataclass(frozen=True, slots=True)
+class ListJobs:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class WaitJob:
+    """Answered at the job's end or the timeout. With `attached_to`, also once rank 0's lease is another."""
+
+    id: str
+    timeout_s: float = 0.0
+    attached_to: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CancelJob:
+    id: str
+    # Without the grace.
+    now: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RetryJob:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class JobList:
+    jobs: tuple[JobInfo, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ReadLogs:
+    id: str
+    cursor: int = 0
+    item: int | None = None
+    rank: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LogPage:
+    chunks: tuple[LogChunk, ...]
+    cursor: int
+    # Whether the job had ended before this was read, so that an empty page is the last.
+    has_ended: bool
+
+
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
     | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
     | Request | Cancel | Forward | Withdraw | Granted | Failed | Rejected
     | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Recall
-    | Status | Heard | Poll | Peers | Contended
+    | Status | Heard | Poll | Peers | Contended | Rules
+    | Launch | Prepared | Commit | Stop | Report | Stored
+    | Attach | Input | InputTaken | Signal | Resize
     | Ask | Answer | Durably | Done | Drain | Cordon | Uncordon
-    | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation
+    | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation | PreviewDrain | MoveList
+    | SetQueue | DeleteQueue | ListQueues | QueueList
+    | SubmitJob | ListJobs | WaitJob | CancelJob | RetryJob | JobList | ReadLogs | LogPage
 )  # fmt: skip
 
 
 def weight_bytes(message: Message) -> int:
     """About what it takes to hold or send."""
-    return 256 + len(message.payload) if isinstance(message, (Calls, Results, Output)) else 256
+    if isinstance(message, (Calls, Results, Output, Input)):
+        return 256 + len(message.payload)
+    if isinstance(message, Launch):
+        return 256 + len(message.command.env) + sum(map(len, message.command.argv))
+    return 256 + sum(64 + len(chunk.payload) for chunk in message.logged) if isinstance(message, Report) else 256
+
+
+def rank_id(attempt: str, rank: int) -> str:
+    """The id of one rank's lease."""
+    return f"{attempt}.{rank}"
 
 
 def refuse_protocol(theirs: int) -> Refused | None:

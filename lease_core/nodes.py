@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from lease_core.labels import Pairs
-from lease_core.resources import Room
+from lease_core.resources import Demand, Room
 
 
 class NodeState(StrEnum):
@@ -76,3 +76,18 @@ class NodeInfo:
     spec: NodeSpec
     load: NodeLoad
     drain: DrainProgress | None = None
+    # The jobs and requests for which the head holds room there.
+    held_for: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """What a drain would do with one lease, or with one job's gang."""
+
+    id: str
+    user: str
+    demand: Demand
+    sources: tuple[str, ...]
+    # Empty if there is no room for it.
+    targets: tuple[str, ...]
+    note: str = ""

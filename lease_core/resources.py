@@ -96,6 +96,16 @@ class Room:
             short.append("slots")
         return short
 
+    def times(self, demand: Demand) -> int:
+        """How many such leases fit together."""
+        have = {"cpus": self.cpus, "memory": self.memory, **dict(self.custom)}
+        counts = [self.slots, *(have.get(name, 0) // amount for name, amount in demand.amounts() if name != "gpus")]
+        if demand.gpus >= UNIT:
+            counts.append(self.gpus.count(UNIT) // (demand.gpus // UNIT))
+        elif demand.gpus:
+            counts.append(sum(max(0, room) // demand.gpus for room in self.gpus))
+        return max(0, min(counts))
+
     def pick_devices(self, demand: Demand) -> tuple[int, ...]:
         """The indexes of the devices that the demand would get; none if it does not fit."""
         if not demand.gpus:

@@ -27,9 +27,10 @@ if TYPE_CHECKING:
     from leaselet import aio as aio
     from leaselet._client import Client, connect
     from leaselet._executor import Executor
+    from leaselet._job import Job
     from leaselet._lease import Lease
     from leaselet._local_cluster import LocalCluster, LocalHead, LocalNode
-    from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
+    from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +42,8 @@ __all__ = [
     "DrainRefused",
     "Executor",
     "Infeasible",
+    "Job",
+    "JobRecord",
     "Lease",
     "LeaseRecord",
     "LeaseRevoked",
@@ -49,9 +52,11 @@ __all__ = [
     "LocalCluster",
     "LocalHead",
     "LocalNode",
+    "MoveRecord",
     "NodeRecord",
     "NotFound",
     "OutOfMemory",
+    "QueueRecord",
     "RemoteError",
     "TimeLimitExceeded",
     "Unschedulable",
@@ -76,6 +81,10 @@ _LAZY = {
     "DrainRecord": "_records",
     "LeaseRecord": "_records",
     "NodeRecord": "_records",
+    "Job": "_job",
+    "JobRecord": "_records",
+    "MoveRecord": "_records",
+    "QueueRecord": "_records",
 }
 
 if not TYPE_CHECKING:

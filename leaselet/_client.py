@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, Unpack
 
@@ -12,9 +12,11 @@ from lease_core.quantities import parse_duration
 from leaselet import _home
 from leaselet._control import Control
 from leaselet._executor import Executor, executor_on
+from leaselet._job import Job
+from leaselet._job_request import Argument, ArrayLike, job_request
 from leaselet._lease import Lease, LeaseOwner
 from leaselet._options import ExecutorOptions, LeaseOptions, check_options
-from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
+from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 from leaselet._session import Session
 
 
@@ -75,6 +77,67 @@ class Client:
                 future.result().release()
             raise
 
+    def submit_job(
+        self,
+        command: Sequence[Argument],
+        *,
+        name: str | None = None,
+        nodes: int | None = None,
+        ranks: int | None = None,
+        min_ranks: int | None = None,
+        layout: str = "pack",
+        array: ArrayLike | None = None,
+        after: Job | str | Iterable[Job | str] = (),
+        signal: str | int = "TERM",
+        **options: Unpack[LeaseOptions],
+    ) -> Job:
+        """Queues a command, with this process's environment and directory. Returns once the job is stored.
+
+        `nodes` or `ranks` make it a gang, and the options are then for each rank. `array` runs it once
+        for each index: `"0-99%10"`, a range, a list, or a count. `after` names jobs that must succeed first.
+        """
+        earlier = [after] if isinstance(after, (Job, str)) else after
+        request = job_request(
+            command,
+            options,
+            name=name,
+            nodes=nodes,
+            ranks=ranks,
+            min_ranks=min_ranks,
+            layout=layout,
+            array=array,
+            after=[job.id if isinstance(job, Job) else job for job in earlier],
+            signal=signal,
+        )
+        return Job(self._control, self._control.submit_job(request).id)
+
+    def job(self, id: str) -> Job:
+        """Finds a job again, or raises `NotFound`."""
+        return Job(self._control, self._control.wait_job(id, 0).id)
+
+    def jobs(self) -> list[JobRecord]:
+        """The live jobs and the latest ended ones, oldest first."""
+        return self._control.jobs()
+
+    def set_queue(
+        self,
+        name: str,
+        *,
+        weight: float = 1,
+        guarantee: Mapping[str, float | str] | None = None,
+        cap: Mapping[str, float | str] | None = None,
+    ) -> QueueRecord:
+        """Makes a queue, or replaces all its settings. Bounds are by resource: `{"gpus": 8, "memory": "1TiB"}`."""
+        return self._control.set_queue(name, weight, guarantee, cap)
+
+    def delete_queue(self, name: str) -> None:
+        """Raises `ValueError` if it still has work."""
+        self._control.delete_queue(name)
+
+    def queues(self) -> list[QueueRecord]:
+        """Oldest first, each with what it holds, deserves and waits for."""
+        return self._control.queues()
+
     def nodes(self) -> list[NodeRecord]:
         """Every node that the cluster has known, by name."""
         return self._control.nodes()
@@ -84,7 +147,7 @@ class Client:
         return self._control.leases()
 
     def why(self, id: str) -> str:
-        """Says what a request waits for, or what a lease or a node is doing."""
+        """Says what a job or a request waits for, or what a lease, a node or a queue is doing."""
         return self._control.why(id)
 
     def drain(
@@ -103,6 +166,10 @@ class Client:
         """
         record = self._control.drain(node, deadline, reason, message)
         return deque(self._control.follow([record]), maxlen=1)[0][0] if wait else record
+
+    def preview_drain(self, *nodes: str) -> list[MoveRecord]:
+        """Where the work on these nodes would go if they were drained now. Changes nothing."""
+        return self._control.preview_drain(nodes)
 
     def cordon(self, node: str) -> NodeRecord:
         """Stops new grants on a node, and leaves what runs there alone."""

@@ -8,14 +8,31 @@ from typing import Any, TypeVar
 import grpc
 
 from lease_core.errors import ClusterUnavailable
+from lease_core.jobs import LogChunk, RankInfo
+from lease_core.messages import LogPage
 from lease_core.names import check_choice, check_name, check_text
 from lease_core.nodes import DrainReason
 from lease_core.quantities import parse_duration
+from lease_core.queues import QueueSpec
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from lease_core.rpc.public import write_amounts
 from lease_core.rpc.security import Security
-from leaselet._records import DrainRecord, LeaseRecord, NodeRecord, read_lease, read_node
+from leaselet import _at_exit
+from leaselet._records import (
+    DrainRecord,
+    JobRecord,
+    LeaseRecord,
+    MoveRecord,
+    NodeRecord,
+    QueueRecord,
+    read_job,
+    read_lease,
+    read_move,
+    read_node,
+    read_queue,
+)
 
 _Reply = TypeVar("_Reply")
 
@@ -28,15 +45,15 @@ _FIRST_POLL_S, _LAST_POLL_S = 0.005, 0.25
 class Control:
     def __init__(self, addresses: Iterable[str], security: Security, patience_s: float = 0.0) -> None:
         """Each RPC tries the addresses in turn, and goes on trying for `patience_s`."""
-        self._security = security
+        self.security = security
         self._channels = {address: security.channel(address) for address in dict.fromkeys(addresses)}
         # The one that last answered.
         self.address = next(iter(self._channels))
         self._patience_s = patience_s
-        self._is_closed = False
+        self.is_closed = False
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         for channel in self._channels.values():
             channel.close()
 
@@ -70,6 +87,52 @@ class Control:
         # A node that is gone has nothing to drain.
         return record.drain or DrainRecord(node=node, state=record.state, reason=reason, message=message)
 
+    def preview_drain(self, names: Iterable[str]) -> list[MoveRecord]:
+        request = pb.PreviewDrainRequest(names=[check_name("node", name) for name in names])
+        return [read_move(move) for move in self._call(lambda stub: stub.PreviewDrain, request).moves]
+
+    def queues(self) -> list[QueueRecord]:
+        return [read_queue(queue) for queue in self._call(lambda stub: stub.ListQueues, pb.ListQueuesRequest()).queues]
+
+    def set_queue(self, name: str, weight: float, guarantee: object, cap: object) -> QueueRecord:
+        spec = QueueSpec.of(name, weight, guarantee, cap)
+        request = pb.SetQueueRequest(
+            name=name, weight=spec.weight, guarantee=write_amounts(spec.guarantee), cap=write_amounts(spec.cap)
+        )
+        return read_queue(self._call(lambda stub: stub.SetQueue, request).queue)
+
+    def delete_queue(self, name: str) -> None:
+        self._call(lambda stub: stub.DeleteQueue, pb.DeleteQueueRequest(name=check_name("queue", name)))
+
+    def submit_job(self, request: pb.SubmitJobRequest) -> JobRecord:
+        return read_job(self._call(lambda stub: stub.SubmitJob, request).job)
+
+    def jobs(self) -> list[JobRecord]:
+        return [read_job(job) for job in self._call(lambda stub: stub.ListJobs, pb.ListJobsRequest()).jobs]
+
+    def wait_job(self, job_id: str, timeout_s: float) -> JobRecord:
+        return self.watch_job(job_id, timeout_s, None)[0]
+
+    def watch_job(
+        self, job_id: str, timeout_s: float, attached_to: str | None
+    ) -> tuple[JobRecord, tuple[RankInfo, ...]]:
+        request = pb.WaitJobRequest(id=check_name("job", job_id), timeout_s=timeout_s, attached_to=attached_to)
+        job = self._call(lambda stub: stub.WaitJob, request).job
+        return read_job(job), tuple(RankInfo(rank.lease_id, rank.node, rank.address) for rank in job.ranks)
+
+    def cancel_job(self, job_id: str, now: bool) -> JobRecord:
+        request = pb.CancelJobRequest(id=check_name("job", job_id), now=now)
+        return read_job(self._call(lambda stub: stub.CancelJob, request).job)
+
+    def retry_job(self, job_id: str) -> JobRecord:
+        return read_job(self._call(lambda stub: stub.RetryJob, pb.RetryJobRequest(id=check_name("job", job_id))).job)
+
+    def read_logs(self, job_id: str, cursor: int, item: int | None, rank: int | None) -> LogPage:
+        request = pb.ReadLogsRequest(id=check_name("job", job_id), cursor=cursor, item=item, rank=rank)
+        page = self._call(lambda stub: stub.ReadLogs, request)
+        chunks = tuple(LogChunk(c.item, c.attempt, c.rank, c.offset, c.stderr, c.data) for c in page.chunks)
+        return LogPage(chunks, page.cursor, page.has_ended)
+
     def follow(self, drains: list[DrainRecord]) -> Iterator[list[DrainRecord]]:
         """Yields how the drains stand, until no node is still draining."""
         pause_s = _FIRST_POLL_S
@@ -87,7 +150,7 @@ class Control:
 
     def _call(self, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
         give_up_at = time.monotonic() + self._patience_s
-        while not self._is_closed:
+        while not self.is_closed:
             unavailable: Exception | None = None
             for address in dict.fromkeys([self.address, *self._channels]):
                 try:
@@ -107,13 +170,14 @@ class Control:
 
     def _call_at(self, address: str, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
         def call() -> _Reply:
+            _at_exit.spare(self._channels[address])
             stub = LeaseletStub(self._channels[address])
-            return method(stub)(request, metadata=self._security.metadata, timeout=_TIMEOUT_S)
+            return method(stub)(request, metadata=self.security.metadata, timeout=_TIMEOUT_S)
 
         try:
             return call()
         except grpc.RpcError as failure:
-            if not self._security.try_otherwise(address, failure.details()):
+            if not self.security.try_otherwise(address, failure.details()):
                 raise
-        self._channels[address] = self._security.channel(address)
+        self._channels[address] = self.security.channel(address)
         return call()

@@ -1,4 +1,4 @@
-"""Checks the options of executors and leases, so that a bad one raises where it was written."""
+"""Checks the options of executors, leases and jobs, so that a bad one raises where it was written."""
 
 import getpass
 import os
@@ -8,11 +8,13 @@ from typing import Any, TypedDict
 
 from lease_core import limits
 from lease_core.addresses import python_version
+from lease_core.checks import check_terms
 from lease_core.errors import LimitExceeded
 from lease_core.labels import Pairs, check_selectors
 from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
 from lease_core.names import check_choice, check_name, check_text, printable, unknown
 from lease_core.quantities import check_count, parse_duration
+from lease_core.queues import DEFAULT_QUEUE
 from lease_core.resources import Demand
 
 # What Linux allows one variable.
@@ -28,6 +30,11 @@ class LeaseOptions(TypedDict, total=False):
     strategy: str
     node: str | None
     prefer_node: str | None
+    queue: str
+    priority: int
+    preemptible: bool | None
+    best_effort: bool
+    grace: float | str
     retries: int
     rerun: bool
     fenced: bool
@@ -51,7 +58,7 @@ class Options:
     idle_timeout_s: float | None
 
     def request_for(self, owner: str, holder: str) -> LeaseRequest:
-        return replace(self.request, account=Account(_user(), owner, holder))
+        return replace(self.request, account=replace(self.request.account, user=_user(), owner=owner, holder=holder))
 
 
 def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
@@ -65,7 +72,7 @@ def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
         selectors=check_selectors(get("labels")),
         strategy=check_choice("strategy", get("strategy", "hybrid"), Strategy),
         node=_optional_name("node", get("node")),
-        python=python_version(),
+        python="" if kind is LeaseKind.COMMAND else python_version(),
         fenced=_flag("fenced", get("fenced", False)),
     )
     prefer_node = _optional_name("prefer_node", get("prefer_node"))
@@ -74,14 +81,25 @@ def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
     patience_s = _optional_duration("infeasible_after", get("infeasible_after", limits.INFEASIBLE_AFTER_S))
     if (limit_s := _optional_duration("time_limit", get("time_limit"))) == 0:
         raise ValueError("time_limit must be above 0; None is no limit")
+    preemptible = get("preemptible")
+    account = Account(
+        "",
+        "",
+        queue=get("queue", DEFAULT_QUEUE),
+        priority=check_count("priority", get("priority", 0), least=-limits.MAX_PRIORITY),
+        preemptible=None if preemptible is None else _flag("preemptible", preemptible),
+        best_effort=_flag("best_effort", get("best_effort", False)),
+        rerun=_flag("rerun", get("rerun", True)),
+        grace_s=parse_duration("grace", get("grace", limits.GRACE_S)),
+    )
     return Options(
         request=LeaseRequest(
-            "", shape, Account("", ""), kind, prefer_node, infeasible_after_s=patience_s, time_limit_s=limit_s
+            "", shape, check_terms(account), kind, prefer_node, infeasible_after_s=patience_s, time_limit_s=limit_s
         ),
         env=_environment(get("env")),
         cwd=_directory(get("cwd")),
         retries=check_count("retries", get("retries", 3)),
-        rerun=_flag("rerun", get("rerun", True)),
+        rerun=account.rerun,
         idle_timeout_s=_optional_duration("idle_timeout", get("idle_timeout")),
     )
 

@@ -1,7 +1,10 @@
-"""What the cluster says of its nodes and leases."""
+"""What the cluster says of its nodes, leases, jobs and queues."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lease_core.resources import BUILT_IN
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 
 
@@ -36,6 +39,8 @@ class NodeRecord:
     labels: dict[str, str]
     python: str
     drain: DrainRecord | None
+    #: The jobs and requests for which room is held there.
+    held_for: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -55,6 +60,56 @@ class LeaseRecord:
     gpu_ids: tuple[str, ...]
     #: Seconds since the grant, or since the request if there is no grant yet.
     age: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobRecord:
+    id: str
+    name: str
+    user: str
+    queue: str
+    command: tuple[str, ...]
+    #: `queued`, `running`, `succeeded`, `failed` or `cancelled`.
+    state: str
+    #: 128 + N for a signal, 124 for a time limit, 1 for an array with a failed item. None if there is none.
+    exit_code: int | None
+    #: For an array, the most that any item has had.
+    attempts: int
+    #: Where it runs, or where it ended.
+    nodes: tuple[str, ...]
+    #: Why it waits, runs again or has failed.
+    reason: str
+    #: Seconds since it was submitted.
+    age: float
+    #: For an array: `total`, `running`, `succeeded` and `failed`.
+    items: dict[str, int] | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueRecord:
+    name: str
+    weight: float
+    #: These two name only the resources that they bound.
+    guarantee: dict[str, float]
+    cap: dict[str, float]
+    #: These three have `cpus`, `gpus`, `memory` (bytes), `slots` and the custom resources in use.
+    held: dict[str, float]
+    deserved: dict[str, float]
+    waiting: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MoveRecord:
+    """What a drain would do with a lease, or with a job."""
+
+    id: str
+    user: str
+    #: Of the lease, or of each rank.
+    resources: dict[str, float]
+    sources: tuple[str, ...]
+    #: Empty if it has nowhere to go.
+    targets: tuple[str, ...]
+    note: str
 
 
 def read_node(wire: pb.Node) -> NodeRecord:
@@ -80,6 +135,7 @@ def read_node(wire: pb.Node) -> NodeRecord:
         labels=dict(sorted(wire.labels.items())),
         python=wire.python,
         drain=drain,
+        held_for=tuple(wire.held_for),
     )
 
 
@@ -97,11 +153,56 @@ def read_lease(wire: pb.Lease) -> LeaseRecord:
     )
 
 
+def read_job(wire: pb.Job) -> JobRecord:
+    items = {name: getattr(wire.items, name) for name in ("total", "running", "succeeded", "failed")}
+    return JobRecord(
+        id=wire.id,
+        name=wire.name,
+        user=wire.user,
+        queue=wire.queue,
+        command=tuple(map(os.fsdecode, wire.command)),
+        state=_word(pb.JobState.Name(wire.state), "JOB_STATE_"),
+        exit_code=wire.exit_code if wire.HasField("exit_code") else None,
+        attempts=wire.attempts,
+        nodes=tuple(wire.nodes),
+        reason=wire.reason,
+        age=round(wire.age_s, 3),
+        items=items if wire.HasField("items") else None,
+    )
+
+
+def read_queue(wire: pb.Queue) -> QueueRecord:
+    nothing = dict.fromkeys(BUILT_IN, 0.0)
+    return QueueRecord(
+        name=wire.name,
+        weight=_tidy({"": wire.weight})[""],
+        guarantee=_tidy(dict(sorted(wire.guarantee.items()))),
+        cap=_tidy(dict(sorted(wire.cap.items()))),
+        held=_tidy(nothing | dict(sorted(wire.held.items()))),
+        deserved=_tidy(nothing | dict(sorted(wire.deserved.items()))),
+        waiting=_tidy(nothing | dict(sorted(wire.waiting.items()))),
+    )
+
+
+def read_move(wire: pb.Move) -> MoveRecord:
+    return MoveRecord(
+        id=wire.id,
+        user=wire.user,
+        resources=_amounts(wire.resources),
+        sources=tuple(wire.sources),
+        targets=tuple(wire.targets),
+        note=wire.note,
+    )
+
+
 def _word(name: str, prefix: str) -> str:
     return name.removeprefix(prefix).lower()
 
 
 def _amounts(wire: pb.Resources, **more: float) -> dict[str, float]:
     amounts = {"cpus": wire.cpus, "gpus": wire.gpus, "memory": wire.memory_bytes, **more}
-    amounts.update(sorted(wire.custom.items()))
+    return _tidy(amounts | dict(sorted(wire.custom.items())))
+
+
+def _tidy(amounts: Mapping[str, float]) -> dict[str, float]:
     return {name: int(amount) if amount == int(amount) else amount for name, amount in amounts.items()}

@@ -6,22 +6,25 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from lease_core.quantities import parse_duration
-from leaselet import _client, _executor, _lease, _mapping
+from leaselet import _client, _executor, _job, _lease, _mapping
+from leaselet._job_request import Argument, ArrayLike
 from leaselet._options import ExecutorOptions, LeaseOptions
-from leaselet._records import DrainRecord, LeaseRecord, NodeRecord
+from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 
-__all__ = ["Client", "Executor", "Lease", "connect"]
+__all__ = ["Client", "Executor", "Job", "Lease", "connect"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Resource = TypeVar("_Resource", "Client", "Lease")
 
 _POLL_S = 0.05
+_JOB_WAIT_S = 10.0
 
 
 class _Opening(Coroutine[Any, Any, _Resource], Generic[_Resource]):
@@ -134,6 +137,53 @@ class Client:
 
         return _Opening(opening())
 
+    async def submit_job(
+        self,
+        command: Sequence[Argument],
+        *,
+        name: str | None = None,
+        nodes: int | None = None,
+        ranks: int | None = None,
+        min_ranks: int | None = None,
+        layout: str = "pack",
+        array: ArrayLike | None = None,
+        after: Job | str | Iterable[Job | str] = (),
+        signal: str | int = "TERM",
+        **options: Unpack[LeaseOptions],
+    ) -> Job:
+        earlier = [
+            job.id if isinstance(job, Job) else job for job in ([after] if isinstance(after, (Job, str)) else after)
+        ]
+        submit = partial(self._client.submit_job, command, name=name, nodes=nodes, ranks=ranks, min_ranks=min_ranks)
+        return Job(
+            await _in_thread(partial(submit, layout=layout, array=array, after=earlier, signal=signal, **options))
+        )
+
+    async def job(self, id: str) -> Job:
+        return Job(await _in_thread(lambda: self._client.job(id)))
+
+    async def jobs(self) -> list[JobRecord]:
+        return await _in_thread(self._client.jobs)
+
+    async def set_queue(
+        self,
+        name: str,
+        *,
+        weight: float = 1,
+        guarantee: Mapping[str, float | str] | None = None,
+        cap: Mapping[str, float | str] | None = None,
+    ) -> QueueRecord:
+        return await _in_thread(lambda: self._client.set_queue(name, weight=weight, guarantee=guarantee, cap=cap))
+
+    async def delete_queue(self, name: str) -> None:
+        await _in_thread(lambda: self._client.delete_queue(name))
+
+    async def queues(self) -> list[QueueRecord]:
+        return await _in_thread(self._client.queues)
+
+    async def preview_drain(self, *nodes: str) -> list[MoveRecord]:
+        return await _in_thread(lambda: self._client.preview_drain(*nodes))
+
     async def nodes(self) -> list[NodeRecord]:
         return await _in_thread(self._client.nodes)
 
@@ -226,6 +276,33 @@ class Executor:
         # Ctrl-C reaches a coroutine as a cancellation.
         is_interrupted = isinstance(error, (asyncio.CancelledError, KeyboardInterrupt))
         await (_in_thread(self._executor._core.interrupt) if is_interrupted else self.shutdown())
+
+
+class Job:
+    """See `leaselet.Job`."""
+
+    def __init__(self, job: _job.Job) -> None:
+        self.id: str = job.id
+        self._job = job
+
+    async def status(self) -> JobRecord:
+        return await _in_thread(self._job.status)
+
+    async def wait(self, timeout: float | str | None = None) -> JobRecord:  # noqa: ASYNC109
+        # In short waits, so that cancelling the task leaves no thread behind for long.
+        async with asyncio.timeout(None if timeout is None else parse_duration("timeout", timeout)):
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return await _in_thread(lambda: self._job.wait(_JOB_WAIT_S))
+
+    async def logs(self, *, item: int | None = None, rank: int | None = None) -> str:
+        return await _in_thread(lambda: self._job.logs(item=item, rank=rank))
+
+    async def cancel(self, *, now: bool = False) -> JobRecord:
+        return await _in_thread(lambda: self._job.cancel(now=now))
+
+    async def retry(self) -> JobRecord:
+        return await _in_thread(self._job.retry)
 
 
 class _Notice:

@@ -62,6 +62,13 @@ class HaltCalls(Effect):
 
 
 @dataclass(frozen=True, slots=True)
+class KillCommand(Effect):
+    """Answered by `on_command_exited`."""
+
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class LeaseGranted(Effect):
     lease: Lease
 

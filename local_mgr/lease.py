@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lease_core.effects import Link
-from lease_core.leases import EndCause, Instant, LeaseRequest, LeaseState, RevokeCause
+from lease_core.leases import EndCause, Instant, LeaseKind, LeaseRequest, LeaseState, RevokeCause
 
 
 @dataclass(slots=True, eq=False)
@@ -31,3 +31,7 @@ class Lease:
     @property
     def id(self) -> str:
         return self.request.id
+
+    @property
+    def is_command(self) -> bool:
+        return self.request.kind is LeaseKind.COMMAND

@@ -23,6 +23,7 @@ from local_mgr.effects import (
     CancelFetch,
     FetchInputs,
     HaltCalls,
+    KillCommand,
     LeaseBounced,
     LeaseEnded,
     LeaseGranted,
@@ -82,6 +83,17 @@ class LocalLeaseManager:
     def on_worker_started(self, worker: str, now: Instant) -> list[Effect]:
         lease = self._workers.lease_of(worker)
         return self._grant(lease, now) if lease else []
+
+    def prepare(self, request: LeaseRequest, now: Instant) -> Lease:
+        """For a command, which needs no worker. It holds its room, ungranted, until `commit`."""
+        lease = Lease(request, now)
+        self.ledger.move(lease, LeaseState.STARTING)
+        return lease
+
+    def commit(self, lease: Lease, now: Instant) -> None:
+        """The head owns it, so it does not expire."""
+        self.ledger.move(lease, LeaseState.RUNNING)
+        lease.since = now
 
     def cancel_leases_without_reply(self, wanted: Callable[[Lease], bool]) -> tuple[list[Lease], list[Effect]]:
         """Takes out ungranted leases and frees what they held. The caller must requeue each.
@@ -165,6 +177,11 @@ class LocalLeaseManager:
             self._wind_down(lease)
         return self._release(lease, lease.ending or cause, detail, last_started)
 
+    def on_command_exited(self, lease: Lease, cause: EndCause, detail: str) -> LeaseEnded:
+        self._wind_down(lease)
+        self.ledger.move(lease, LeaseState.RELEASED)
+        return LeaseEnded(lease, lease.ending or cause, detail)
+
     def on_time(self, now: Instant) -> list[Effect]:
         self.tombstones.age(now)
         effects = self._workers.stop_stale(now)
@@ -202,13 +219,15 @@ class LocalLeaseManager:
     def _abandon_start(self, lease: Lease) -> list[Effect]:
         if lease.state is LeaseState.FETCHING:
             return [CancelFetch(lease.id)]
-        return self._workers.discard(lease)
+        return [] if lease.is_command else self._workers.discard(lease)
 
     def _wind_down(self, lease: Lease) -> None:
         if lease.state is not LeaseState.REVOKING:
             self.ledger.move(lease, LeaseState.REVOKING)
 
     def _halt(self, lease: Lease, now: Instant) -> list[Effect]:
+        if lease.is_command:
+            return [KillCommand(lease.id)]
         if lease.link:
             return [HaltCalls(lease.worker)]
         # No call can have reached the worker.

@@ -21,8 +21,10 @@ from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.security import Security
-from local_mgr.effects import AttachWorker, HaltCalls, StartWorker, StopWorker, WarnWorker
+from local_mgr.effects import AttachWorker, HaltCalls, KillCommand, StartWorker, StopWorker, WarnWorker
 from node_agent.client_links import ClientLinks
+from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
+from node_agent.commands.runner import Runner
 from node_agent.node import HEAD, Exit, ExtendFences, Node
 from node_agent.peers import peer_address
 from node_agent.spawner import Spawner
@@ -43,6 +45,7 @@ class Agent(Host):
         self._launch = launch
         self._heads = deque(launch.head.split(","))
         self._workers = Workers(node, spawner, launch, self.apply)
+        self._commands = Runner(node, spawner, self._workers.warden, launch.token, self.apply)
         self._has_left = asyncio.Event()
         self._link_closed = asyncio.Event()
         self._dials: set[asyncio.Task[object]] = set()
@@ -68,6 +71,8 @@ class Agent(Host):
             relay = self._workers.by_lease.get(message.lease_id)
             if relay and relay.serves(self.links.get(link)):
                 relay.relay(message) if isinstance(message, m.Calls) else relay.take_back()
+        elif isinstance(message, (m.Input, m.Signal, m.Resize)):
+            self._commands.from_client(self.links[link], message)
         elif isinstance(message, (m.Goodbye, m.Refused)):
             if link == HEAD and isinstance(message, m.Refused):
                 self._refusal = message
@@ -108,6 +113,16 @@ class Agent(Host):
                 relays[effect.worker].warn(effect.kill_at)
             case HaltCalls():
                 relays[effect.worker].halt()
+            case RunCommand():
+                if client := self.links.get(effect.link):
+                    self._served.add(client)
+                self._commands.start(effect, client)
+            case SignalCommand():
+                self._commands.signal(effect.lease_id, effect.name)
+            case KillCommand():
+                self._commands.kill(effect.lease_id)
+            case FindPorts():
+                self._commands.find_ports(effect.attempt)
             case ExtendFences():
                 self._workers.warden.extend_fences(effect.until)
             case Exit():

@@ -34,7 +34,7 @@ class LeaseCounter:
     def on_forward(self, link: Link, message: m.Forward, admits: bool, now: Instant) -> list[Effect]:
         request = message.request
         lease = self._local.ledger.get(request.id)
-        if request.id in self._local.tombstones or (lease and lease.ending and lease.claimed):
+        if request.id in self._local.tombstones or (lease and (lease.is_command or (lease.ending and lease.claimed))):
             return [Send(link, m.Failed(request.id, ErrorCode.CANCELLED, f"lease {request.id} has ended"))]
         if lease and not lease.ending:
             self._senders[lease.id][link] = None
@@ -46,7 +46,7 @@ class LeaseCounter:
 
     def on_withdraw(self, link: Link, message: m.Withdraw, now: Instant) -> list[Effect]:
         lease = self._local.ledger.get(message.lease_id)
-        if lease is None:
+        if lease is None or lease.is_command:
             if message.final:
                 self._local.tombstones.put(message.lease_id, EndCause.RETURNED)
             return []
@@ -64,7 +64,7 @@ class LeaseCounter:
 
     def on_claim(self, link: Link, message: m.Claim, now: Instant) -> list[Effect]:
         lease = self._local.granted(message.lease_id)
-        if lease is None or lease.link:
+        if lease is None or lease.link or lease.is_command:
             return [Send(link, m.Ended(message.lease_id, EndCause.EXPIRED))]
         self._holders.setdefault(link, {})[lease.request.account.holder] = None
         notices: list[Effect] = [Send(link, notice)] if (notice := self._notice_of(lease, now)) else []
@@ -72,7 +72,7 @@ class LeaseCounter:
 
     def on_renew(self, lease_id: str, now: Instant) -> m.Message:
         lease = self._local.granted(lease_id)
-        if lease is None:
+        if lease is None or lease.is_command:
             return m.no_such_lease(lease_id)
         self._local.renew(lease, now)
         return m.Renewed(lease.request.ttl_s, self._notice_of(lease, now))
@@ -82,6 +82,9 @@ class LeaseCounter:
         lease = self._local.ledger.get(lease_id)
         if lease is None:
             return [asker.answer(m.Done())] if asker else []
+        if lease.is_command:
+            refusal = m.Refused(ErrorCode.INVALID, f"lease {lease_id} is a job's; cancel the job instead")
+            return [asker.answer(refusal)] if asker else []
         if asker:
             self._returners.setdefault(lease_id, []).append(asker)
         return self._local.end(lease, EndCause.RETURNED, now)
@@ -95,7 +98,7 @@ class LeaseCounter:
         for lease in self._local.ledger:
             if lease.link == link:
                 effects += self._local.end(lease, EndCause.EXPIRED, now)
-            elif lease.state in UNGRANTED and link in self._senders[lease.id]:
+            elif lease.state in UNGRANTED and link in self._senders.get(lease.id, ()):
                 # A granted one stays, as its grant may have got through.
                 effects += self.on_withdraw(link, m.Withdraw(lease.id, final=False), now)
         for holder in self._holders.pop(link, {}):

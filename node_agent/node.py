@@ -14,7 +14,9 @@ from lease_core.errors import ErrorCode
 from lease_core.leases import EndCause, Instant, LeaseKind, RevokeCause
 from lease_core.names import some
 from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
+from local_mgr.effects import KillCommand, LeaseEnded
 from local_mgr.manager import LocalLeaseManager
+from node_agent.commands.foreman import Foreman
 from node_agent.counter import LeaseCounter
 from node_agent.peers import PeerWatch
 from node_agent.reporter import Reporter
@@ -53,6 +55,7 @@ class Node:
         self.cluster = ClusterLeaseManager(View(is_heads=False), random)
         self._head_address = head_address
         self._counter = LeaseCounter(spec, self.local, self._count_end)
+        self._foreman = Foreman(self.local, HEAD, self._count_end)
         self._reporter = Reporter(spec, self.local)
         self._own_view = self.cluster.view.add(spec, self._reporter.load, "")
         self._peers = PeerWatch(spec.name, self.cluster)
@@ -64,6 +67,7 @@ class Node:
         self._mark = Mark.NONE
         self._is_cordoned = False
         self._drain: _Drain | None = None
+        self._has_unreported = False
         self._has_left = False
 
     @property
@@ -72,16 +76,18 @@ class Node:
             return NodeState.CORDONED if self._is_cordoned else NodeState.ALIVE
         if not self.local.is_empty:
             return NodeState.DRAINING
+        if self._has_unreported and not self._has_left:
+            return NodeState.DRAINING
         return NodeState.DRAINED if self._drain.reason is DrainReason.MAINTENANCE else NodeState.LEFT
 
     # Events
 
     def on_head_dialled(self, now: Instant) -> list[Effect]:
-        self._refresh()
+        self._refresh(now)
         self._reports_to = HEAD
-        return [
-            Send(HEAD, m.Register(m.PROTOCOL, self.spec, self._reporter.whole(self._mark, self._progress(now), now)))
-        ]
+        status, spool = self._reporter.whole(self._mark, self._progress(now), now), self._foreman.spool
+        register = m.Register(m.PROTOCOL, self.spec, status, spool.exits())
+        return [Send(HEAD, register), *(Send(HEAD, report) for report in spool.unstored)]
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         return self._finish(self._handle(link, message, now), now)
@@ -92,6 +98,7 @@ class Node:
         self._reporter.take_settled(link)
         self._peers.on_link_closed(link)
         effects = self.cluster.on_link_closed(link) + self._counter.on_link_closed(link, now)
+        effects += self._foreman.on_link_closed(link, now)
         for asker, asked in self._relay.on_link_closed(link):
             # An order holds without the head, and the next one will hear of it.
             effects.append(asker.answer(asked.message if isinstance(asked, m.Durably) else self._no_head()))
@@ -111,18 +118,34 @@ class Node:
     ) -> list[Effect]:
         return self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
 
+    def on_ports_found(self, attempt: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
+        return self._foreman.on_ports_found(attempt, ports)
+
+    def on_command_output(self, lease_id: str, stderr: bool, payload: bytes) -> None:
+        self._foreman.spool.add_output(lease_id, stderr, payload)
+
+    def on_command_exited(
+        self, lease_id: str, code: int | None, cause: EndCause, detail: str, now: Instant
+    ) -> list[Effect]:
+        return self._finish(self._foreman.on_exited(lease_id, code, cause, detail), now)
+
     def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
         return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
         self.cluster.on_time(now)
-        effects = self._finish(self.local.on_time(now), now)
-        self._refresh()
+        effects = self._finish(self._foreman.advance(now), now)
+        effects += self._finish(self.local.on_time(now), now)
+        if self._reports_to and (report := self._foreman.spool.take_report(now)):
+            effects.append(Send(HEAD, report))
+            if report.exited:
+                self._reporter.owe(HEAD)
+        self._refresh(now)
         # The node's own local manager can reject too, which needs another pass.
         while self.cluster.is_due:
             effects += self._finish(self.cluster.schedule(now), now)
-            self._refresh()
+            self._refresh(now)
         effects += self._peers.poll(now)
         # The report goes first, so that the head decides on what follows with a current view.
         effects[:0] = self._report(now)
@@ -148,8 +171,9 @@ class Node:
         effects += self.local.keep_workers(False)
         cause = RevokeCause.MAINTENANCE if drain.reason is DrainReason.MAINTENANCE else RevokeCause.PREEMPTION
         for lease in self.local.ledger:
-            if not lease.ending and (lease.revoked_for, lease.kill_at) != (cause, drain.kill_at):
-                drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL)
+            is_due_sooner = lease.revoked_for is RevokeCause.RECLAIM and not _is_sooner(drain.kill_at, lease.kill_at)
+            if not lease.ending and not is_due_sooner and (lease.revoked_for, lease.kill_at) != (cause, drain.kill_at):
+                drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
                 effects += self._counter.revoke(lease, cause, drain.kill_at, now)
         fields = {"reason": order.reason.value, "deadline_s": order.deadline_s, "message": order.message}
         return [log("drain accepted", **fields, requeued=drain.requeued, revoked=drain.revoked), *effects]
@@ -160,7 +184,11 @@ class Node:
         # calls `queue_and_schedule_lease` on getting it back.
         ungranted, effects = self.local.cancel_leases_without_reply(lambda _: True)
         for lease in ungranted:
-            effects += [*self._counter.hand_back(lease), log("lease requeued", lease=lease.id)]
+            if lease.is_command:
+                self._foreman.on_requeued(lease)
+            else:
+                effects += self._counter.hand_back(lease)
+            effects.append(log("lease requeued", lease=lease.id))
         return len(ungranted), effects
 
     def _cordon(self, until_exit: bool = False) -> list[Effect]:
@@ -173,7 +201,8 @@ class Node:
         effects = [log("node uncordoned"), *self.local.keep_workers(True)]
         for lease in self.local.ledger:
             # A notice cannot be unsaid, but there is no more reason to kill.
-            if lease.revoked_for and lease.kill_at is not None and not lease.ending:
+            is_the_drains = lease.revoked_for is not RevokeCause.RECLAIM and lease.kill_at is not None
+            if lease.revoked_for and is_the_drains and not lease.ending:
                 effects += self._counter.revoke(lease, lease.revoked_for, None, now)
         return effects
 
@@ -226,6 +255,8 @@ class Node:
                 return self.cluster.on_reply(link, message)
             case m.Claim():
                 return self._counter.on_claim(link, message, now)
+            case m.Attach():
+                return self._foreman.on_attach(link, message.lease_id, now)
             case m.Return():
                 return self._counter.on_return(message.lease_id, None, now)
             case m.Rejected():
@@ -251,6 +282,17 @@ class Node:
 
     def _handle_head(self, message: m.Message, now: Instant) -> list[Effect]:
         match message:
+            case m.Launch():
+                self._reporter.owe(HEAD).extend(message.lease_ids())
+                return self._foreman.on_launch(message, self._has_head and self.state is NodeState.ALIVE, now)
+            case m.Commit():
+                return self._foreman.on_commit(message, now)
+            case m.Stop():
+                return self._foreman.on_stop(message, now)
+            case m.Stored():
+                self._foreman.spool.on_stored(message.number)
+            case m.Rules():
+                self.cluster.set_rules(message)
             case m.Peers():
                 self._peers.on_peers(message)
             case m.Contended():
@@ -262,9 +304,10 @@ class Node:
                 return [ExtendFences(min(message.stamp, now) + limits.FENCE_S)]
             case m.Answer() if asked := self._relay.on_answer(HEAD, message):
                 return [asked[0].answer(message.message)]
-            case m.Recall():
-                lease = self.local.granted(message.lease_id)
-                if lease and not lease.revoked_for and lease.request.kind is LeaseKind.EXECUTOR:
+            case m.Recall() if lease := self.local.granted(message.lease_id):
+                if message.deadline_s is not None and _is_sooner(now + message.deadline_s, lease.kill_at):
+                    return self._counter.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
+                if not lease.revoked_for and lease.request.kind is LeaseKind.EXECUTOR:
                     return self._counter.revoke(lease, RevokeCause.RECALL, None, now)
             case m.Registered():
                 effects = self._finish(self._on_registered(message, now), now)
@@ -307,14 +350,20 @@ class Node:
         done: list[Effect] = []
         todo = deque(effects)
         while todo:
-            for effect in self._counter.translate(todo.popleft()):
+            for effect in self._translate(todo.popleft()):
                 if isinstance(effect, Send) and effect.link == _SELF:
                     todo += self._handle(_SELF, effect.message, now)
                 else:
                     done.append(effect)
         return done
 
-    def _refresh(self) -> None:
+    def _translate(self, effect: Effect) -> list[Effect]:
+        if isinstance(effect, KillCommand) or (isinstance(effect, LeaseEnded) and effect.lease.is_command):
+            return self._foreman.translate(effect)
+        return self._counter.translate(effect)
+
+    def _refresh(self, now: Instant) -> None:
+        self._has_unreported = self._drain is not None and self._foreman.has_unreported(self._drain.kill_at, now)
         load = self._reporter.refresh(self.state, self._contended)
         self.cluster.on_load(self._own_view, load, self._reporter.take_settled(_SELF))
 
@@ -322,7 +371,7 @@ class Node:
         return self._reporter.report(self._reports_to, self._mark, self._progress(now), now)
 
     def _report_now(self, now: Instant) -> list[Effect]:
-        self._refresh()
+        self._refresh(now)
         if self._reports_to:
             self._reporter.owe(HEAD)
         return self._report(now)
@@ -332,3 +381,8 @@ class Node:
 
     def _no_head(self) -> m.Refused:
         return m.Refused(ErrorCode.UNAVAILABLE, f"node {self.spec.name} cannot reach the head at {self._head_address}")
+
+
+def _is_sooner(first: Instant | None, second: Instant | None) -> bool:
+    """None is never."""
+    return first is not None and (second is None or first < second)

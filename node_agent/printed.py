@@ -1,4 +1,4 @@
-"""Collects what a worker prints, in whole lines."""
+"""Collects what a worker or a command prints."""
 
 import asyncio
 import os
@@ -11,14 +11,18 @@ from lease_core.messages import Output
 _READ_BYTES = 64 * limits.KIB
 # A line that is still unfinished after this long, such as a progress bar, is sent as it is.
 _UNFINISHED_S = 0.2
+_LAST_READS = 64
 
 
 class Printed:
-    def __init__(self, stdout: int, stderr: int, send: Callable[[Output], None]) -> None:
+    def __init__(
+        self, stdout: int, stderr: int | None, send: Callable[[Output], None], whole_lines: bool = True
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._send = send
         self._stderr = stderr
-        self._unfinished = {stdout: b"", stderr: b""}
+        self._unfinished = {fd: b"" for fd in (stdout, stderr) if fd is not None}
+        self._whole_lines = whole_lines
         self._timer: asyncio.TimerHandle | None = None
         self._watched = select.poll()
         for fd in self._unfinished:
@@ -43,7 +47,12 @@ class Printed:
             self._send_unfinished()
 
     def close(self) -> None:
-        self.catch_up()
+        # A terminal gives little at each read, and a pipe can have been enlarged.
+        for _ in range(_LAST_READS):
+            if not self._watched.poll(0):
+                break
+            self.catch_up()
+        self._send_unfinished()
         for fd in list(self._unfinished):
             self._close(fd)
 
@@ -52,12 +61,15 @@ class Printed:
             data = os.read(fd, _READ_BYTES)
         except BlockingIOError:
             return
+        except OSError:
+            # How a terminal ends.
+            data = b""
         if not data:
             self._send_unfinished()
             self._close(fd)
             return
         text = self._unfinished[fd] + data
-        end = text.rfind(b"\n") + 1 if len(text) < limits.CHUNK_BYTES else len(text)
+        end = text.rfind(b"\n") + 1 if self._whole_lines and len(text) < limits.CHUNK_BYTES else len(text)
         self._unfinished[fd] = text[end:]
         if end < len(text) and not self._timer:
             self._timer = self._loop.call_later(_UNFINISHED_S, self._send_unfinished)

@@ -92,7 +92,7 @@ class Reporter:
             node=self._spec.name,
             account=request.account,
             kind=request.kind,
-            demand=request.shape.demand,
+            shape=request.shape,
             gpu_ids=self._local.gpu_ids(lease),
             age_s=now - lease.since,
         )

@@ -49,8 +49,9 @@ class Tree:
         code = int(words[1])
         if code >= 0:
             return f"exited with code {code}"
-        name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-        return f"was killed by {name}" + (" (perhaps for lack of memory)" if -code == signal.SIGKILL else "")
+        return f"was killed by {tree.signal_name(-code)}" + (
+            " (perhaps for lack of memory)" if -code == signal.SIGKILL else ""
+        )
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):

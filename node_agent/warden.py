@@ -16,7 +16,8 @@ from node_agent.worker import tree
 @dataclass(slots=True)
 class _Watch:
     request: LeaseRequest
-    relay: Relay
+    # None for a command, whose time the foreman keeps.
+    relay: Relay | None
     tree: Tree
     is_confined: bool = False
     verdict: tuple[EndCause, str] | None = None
@@ -39,6 +40,14 @@ class Warden:
         if limit_bytes and self._groups and (pids := tree.descendants(processes.shim_pid)):
             watch.is_confined = all(self._groups.confine(worker, pid, limit_bytes) for pid in pids)
 
+    def watch_command(self, request: LeaseRequest, processes: Tree) -> bool:
+        """Call it before the command starts. Says whether there is anything to watch."""
+        if request.shape.fenced:
+            processes.fence(self._fence_at)
+        if request.shape.fenced or request.shape.demand.memory:
+            self._watches[request.id] = _Watch(request, None, processes)
+        return request.id in self._watches
+
     def extend_fences(self, until: Instant) -> None:
         self._fence_at = until
         for watch in self._watches.values():
@@ -47,13 +56,16 @@ class Warden:
 
     def judge(self, worker: str, lease_id: str, processes: Tree) -> tuple[EndCause, str]:
         """Why a worker that is gone ended, and how, to follow 'it'."""
+        crash = EndCause.FENCED if processes.was_fenced else EndCause.CRASHED, processes.fate()
+        return self.verdict(worker, lease_id) or crash
+
+    def verdict(self, worker: str, lease_id: str) -> tuple[EndCause, str] | None:
+        """The limit that ended it, if one did."""
         watch = self._watches.pop(worker, None)
         if watch and self._groups and self._groups.release(worker):
             limit = format_size(watch.request.shape.demand.memory)
             return EndCause.OUT_OF_MEMORY, f"used all of its limit of {limit}, and needed more"
-        if watch and watch.verdict and watch.request.id == lease_id:
-            return watch.verdict
-        return EndCause.FENCED if processes.was_fenced else EndCause.CRASHED, processes.fate()
+        return watch.verdict if watch and watch.request.id == lease_id else None
 
     async def patrol(self) -> None:
         while True:
@@ -65,10 +77,12 @@ class Warden:
 
     def _inspect(self, watch: _Watch) -> tuple[EndCause, str] | None:
         limit_s, limit_bytes = watch.request.time_limit_s, watch.request.shape.demand.memory
-        if limit_s and watch.relay.stop_after_call(started_before=time.monotonic() - limit_s):
+        if limit_s and watch.relay and watch.relay.stop_after_call(started_before=time.monotonic() - limit_s):
             return EndCause.TIME_LIMIT, f"ran past its time_limit of {format_duration(limit_s)}"
-        if limit_bytes and not watch.is_confined and (used := memory.use_over(watch.tree.shim_pid, limit_bytes)):
+        shim_pid = watch.tree.shim_pid
+        if limit_bytes and shim_pid and not watch.is_confined and (used := memory.use_over(shim_pid, limit_bytes)):
             # Or the blame could fall on a call that starts before the kill lands.
-            watch.relay.stop_after_call(started_before=float("inf"))
+            if watch.relay:
+                watch.relay.stop_after_call(started_before=float("inf"))
             return EndCause.OUT_OF_MEMORY, f"used {format_size(used)}, over its limit of {format_size(limit_bytes)}"
         return None

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from cluster_mgr.service.outbox import Outbox
 from lease_core.effects import Effect
 from lease_core.launch import AgentLaunch
-from lease_core.leases import EndCause
+from lease_core.leases import EndCause, LeaseRequest
 from lease_core.resources import UNIT
 from local_mgr.effects import AttachWorker
 from node_agent.node import Node
@@ -32,6 +32,10 @@ THREAD_VARIABLES = (
     "RAYON_NUM_THREADS",
     "POLARS_MAX_THREADS",
 )
+
+
+def thread_limits(request: LeaseRequest) -> dict[str, str]:
+    return dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(request.shape.demand.cpus / UNIT))))
 
 
 class Workers:
@@ -69,7 +73,7 @@ class Workers:
         )
 
     def _environment(self, order: AttachWorker) -> dict[str, str]:
-        env = dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(order.request.shape.demand.cpus / UNIT))))
+        env = thread_limits(order.request)
         if self._launch.private:
             env = {name: value for name, value in env.items() if name not in os.environ}
         else:

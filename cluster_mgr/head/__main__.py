@@ -14,7 +14,7 @@ from random import Random
 import structlog
 
 from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import AnswerWhenSaved, Save
+from cluster_mgr.durable import StoreEffect, UnreadableRow
 from cluster_mgr.head.keeper import Keeper
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import Store, StoreError
@@ -25,6 +25,7 @@ from cluster_mgr.service.server import Server, check_port
 from lease_core.addresses import is_wildcard, join_address, split_address
 from lease_core.effects import Effect, Send
 from lease_core.launch import HeadLaunch
+from lease_core.messages import Ask, Message
 from lease_core.rpc.security import Security
 
 _REOPEN_EVERY_S = 1.0
@@ -36,11 +37,15 @@ class _Head(Host):
         self._keeper = keeper
 
     def carry_out(self, effect: Effect) -> None:
-        if isinstance(effect, (Save, AnswerWhenSaved)):
+        if isinstance(effect, StoreEffect):
             self._keeper.take(effect)
         # Checked for each message, since a head that wakes from a freeze has events waiting.
         elif not isinstance(effect, Send) or self._keeper.is_leader:
             super().carry_out(effect)
+
+    def order(self, message: Message) -> None:
+        """From the head itself, so the answer goes nowhere."""
+        self.receive("", Ask(0, message))
 
 
 async def serve(launch: HeadLaunch) -> None:
@@ -63,7 +68,10 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
     store = await _open_store(launch)
     keeper = Keeper(store)
     await keeper.become_leader()
-    head = _Head(Coordinator(Random(), time.monotonic(), store.load()), keeper)
+    try:
+        head = _Head(Coordinator(Random(), time.monotonic(), store.load(), time.time() - time.monotonic()), keeper)
+    except UnreadableRow as error:
+        raise store.damaged(str(error)) from None
     server = Server(host_name, port, launch.token, credentials)
     await server.start(head)
     address = join_address(socket.gethostname() if is_wildcard(host_name) else host_name, server.port)
@@ -72,7 +80,7 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
         print(launch.banner.replace("{address}", address), flush=True)
     process.announce(launch, address=address)
     process.at_exit.append(keeper.resign)
-    await process.first_of(launch, head.tick(), keeper.keep(head.carry_out), keeper.until_lapsed())
+    await process.first_of(launch, head.tick(), keeper.keep(head.carry_out, head.order), keeper.until_lapsed())
     if not keeper.is_leader and not stopped.is_set():
         structlog.get_logger().warning("no longer the active head; starting again as a standby")
         # A new process has nothing left that it could act on.

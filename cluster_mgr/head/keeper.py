@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import structlog
 
-from cluster_mgr.durable import AnswerWhenSaved, Save, StoredNode
-from cluster_mgr.head.store import Deposed, Store, StoreError
+from cluster_mgr.durable import AnswerWhenSaved, AnswerWithLogs, Save, SaveLog, SaveRow, SendWhenSaved, StoreEffect
+from cluster_mgr.head.store import Changes, Deposed, Store, StoreError
 from lease_core import limits
 from lease_core.effects import Send
 from lease_core.errors import ErrorCode
-from lease_core.messages import Refused
+from lease_core.messages import LogPage, Message, Refused
 
 _RENEW_EVERY_S = 1.0
 _WATCH_EVERY_S = 0.2
@@ -32,8 +33,9 @@ class Keeper:
         self._store = store
         self._log = structlog.get_logger()
         self._leads_until = 0.0
-        self._changes: dict[str, StoredNode | None] = {}
-        self._waiting: list[AnswerWhenSaved] = []
+        self._changes = Changes()
+        self._orders: deque[SendWhenSaved] = deque()
+        self._waiting: list[AnswerWhenSaved | AnswerWithLogs] = []
         self._has_work = asyncio.Event()
         # One, so that a write that was given up on cannot overlap the next.
         self._thread = ThreadPoolExecutor(1)
@@ -65,21 +67,29 @@ class Keeper:
                     self._log.warning("standing by without the store", why=last_error)
             await asyncio.sleep(_WATCH_EVERY_S)
 
-    def take(self, effect: Save | AnswerWhenSaved) -> None:
-        if isinstance(effect, Save):
-            self._changes[effect.name] = effect.node
-        else:
-            self._waiting.append(effect)
+    def take(self, effect: StoreEffect) -> None:
+        match effect:
+            case SaveRow():
+                self._changes.rows[effect.table, effect.name] = effect.text
+            case Save():
+                self._changes.nodes[effect.name] = effect.node
+            case SaveLog():
+                self._changes.logs.append(effect)
+            case SendWhenSaved():
+                self._orders.append(effect)
+            case _:
+                self._waiting.append(effect)
         self._has_work.set()
 
-    async def keep(self, send: Callable[[Send], None]) -> None:
+    async def keep(self, send: Callable[[Send], None], undo: Callable[[Message], None]) -> None:
         """Returns when another head has taken over. What comes during one write all goes in the next."""
         failure = ""
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_work.wait(), _RENEW_EVERY_S)
+                async with asyncio.timeout(_RENEW_EVERY_S):
+                    await self._has_work.wait()
             self._has_work.clear()
-            waiting, self._waiting = self._waiting, []
+            waiting, self._waiting, order_count = self._waiting, [], len(self._orders)
             try:
                 await self._write()
                 failure = ""
@@ -89,9 +99,27 @@ class Keeper:
             except StoreError as error:
                 if failure != (failure := str(error)):
                     self._log.error("cannot write to the store; trying again", why=failure)
-            refusal = Refused(ErrorCode.STORE_FAILED, f"that is in force, but may not outlast a restart: {failure}")
+            for _ in range(0 if failure else order_count):
+                order = self._orders.popleft()
+                send(Send(order.link, order.message))
             for answer in waiting:
-                send(answer.asker.answer(refusal if failure else answer.message))
+                if isinstance(answer, AnswerWithLogs):
+                    send(answer.asker.answer(await self._read_logs(answer, is_behind=bool(failure))))
+                elif not failure:
+                    send(answer.asker.answer(answer.message))
+                else:
+                    fate = "that was not accepted" if answer.undo else "that is in force, but may not outlast a restart"
+                    send(answer.asker.answer(Refused(ErrorCode.STORE_FAILED, f"{fate}: {failure}")))
+                    if answer.undo:
+                        undo(answer.undo)
+
+    async def _read_logs(self, ask: AnswerWithLogs, is_behind: bool) -> Message:
+        loop = asyncio.get_running_loop()
+        try:
+            chunks, cursor = await loop.run_in_executor(self._thread, self._store.read_logs, ask.question)
+        except StoreError as error:
+            return Refused(ErrorCode.STORE_FAILED, str(error))
+        return LogPage(tuple(chunks), cursor, ask.has_ended and not is_behind)
 
     async def until_lapsed(self) -> None:
         while self.is_leader:  # noqa: ASYNC110
@@ -106,13 +134,13 @@ class Keeper:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._store.resign)
 
     async def _write(self) -> None:
-        changes, self._changes = self._changes, {}
+        changes, self._changes = self._changes, Changes()
         if changes or self._store.is_shared:
             asked_at = _now()
             try:
                 await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, changes)
             except BaseException:
-                self._changes = changes | self._changes
+                self._changes = changes.then(self._changes)
                 raise
             if self.is_leader:
                 self._renewed(asked_at)

@@ -7,7 +7,8 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from cluster_mgr.head.store import Execute, Store, StoreError
+from cluster_mgr.head.logs import Execute
+from cluster_mgr.head.store import Store, StoreError
 
 # "Leaselet" as a number: the advisory lock that keeps two new heads from migrating at once.
 _MIGRATION_LOCK = int.from_bytes(b"Leaselet")
@@ -23,6 +24,7 @@ class PostgresStore(Store):
     is_shared = True
 
     def __init__(self, url: str) -> None:
+        super().__init__()
         try:
             parts = conninfo_to_dict(url)
         except psycopg.Error:

@@ -6,7 +6,8 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
-from cluster_mgr.head.store import Execute, Store, StoreError
+from cluster_mgr.head.logs import Execute
+from cluster_mgr.head.store import Store, StoreError
 
 
 class SqliteStore(Store):
@@ -14,16 +15,23 @@ class SqliteStore(Store):
 
     def __init__(self, path: Path | None) -> None:
         """With no path, it is in memory."""
+        super().__init__()
         self.name = str(path or ":memory:")
         self._closing = contextlib.ExitStack()
         try:
             with self._translated():
                 if path:
                     self._lock(path)
+                    # It holds jobs' environments. SQLite gives its other files the same mode.
+                    if not path.exists():
+                        path.touch(0o600)
                 self._database = sqlite3.connect(self.name, isolation_level=None, check_same_thread=False)
                 self._closing.callback(self._database.close)
                 # All that only reads comes first, so that a file that is refused stays as it was.
                 tables = self._inspect()
+                if path and path.stat().st_mode & 0o007:
+                    with contextlib.suppress(PermissionError):
+                        path.chmod(0o600)
                 self._database.execute("PRAGMA journal_mode = WAL")
                 # In WAL mode, anything less can lose the last commits when the power fails.
                 self._database.execute("PRAGMA synchronous = FULL")

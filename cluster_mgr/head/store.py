@@ -2,11 +2,13 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from dataclasses import dataclass, field
 
-from cluster_mgr.durable import StoredNode
+from cluster_mgr.durable import Saved, SaveLog, StoredNode, Table
+from cluster_mgr.head.logs import Execute, LogTable
+from lease_core.jobs import LogChunk
+from lease_core.messages import ReadLogs
 from lease_core.nodes import Mark, NodeSpec, NodeState
 from lease_core.resources import UNIT, Room
 
@@ -19,6 +21,16 @@ MIGRATIONS: list[list[str]] = [
         "CREATE TABLE leaselet_leader (epoch BIGINT NOT NULL, beat BIGINT NOT NULL, is_held INTEGER NOT NULL)",
         "INSERT INTO leaselet_leader VALUES (0, 0, 0)",
     ],
+    [
+        "CREATE TABLE leaselet_queues (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_jobs (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_progress (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_items (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_logs (seq BIGINT PRIMARY KEY, job TEXT NOT NULL, item BIGINT NOT NULL,"
+        " attempt BIGINT NOT NULL, member BIGINT NOT NULL, place BIGINT NOT NULL, is_stderr INTEGER NOT NULL,"
+        " size BIGINT NOT NULL, data BYTEA NOT NULL, UNIQUE (job, item, attempt, member, place))",
+        "CREATE INDEX leaselet_logs_by_job ON leaselet_logs (job, seq)",
+    ],
 ]
 
 
@@ -30,10 +42,19 @@ class Deposed(StoreError):
     """Another head has taken over."""
 
 
-class Execute(Protocol):
-    """Takes `?` for parameters, and gives a DB-API cursor."""
+@dataclass(slots=True)
+class Changes:
+    """None deletes."""
 
-    def __call__(self, statement: str, parameters: tuple[object, ...] = (), /) -> Any: ...
+    nodes: dict[str, StoredNode | None] = field(default_factory=dict)
+    rows: dict[tuple[Table, str], str | None] = field(default_factory=dict)
+    logs: list[SaveLog] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.nodes) + len(self.rows) + len(self.logs)
+
+    def then(self, later: "Changes") -> "Changes":
+        return Changes(self.nodes | later.nodes, self.rows | later.rows, self.logs + later.logs)
 
 
 class Store(ABC):
@@ -42,7 +63,10 @@ class Store(ABC):
     # Whether other heads can use it too, and so must be watched for.
     is_shared: bool
     name: str
-    _epoch = -1
+
+    def __init__(self) -> None:
+        self._epoch = -1
+        self._logs = LogTable()
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[Execute]:
@@ -90,22 +114,36 @@ class Store(ABC):
         with self.transaction() as execute:
             execute("UPDATE leaselet_leader SET is_held = 0 WHERE epoch = ?", (self._epoch,))
 
-    def write(self, changes: Mapping[str, StoredNode | None]) -> None:
+    def write(self, changes: Changes) -> None:
         """All or none. It also renews the leadership, with or without changes."""
         with self.transaction() as execute:
             if execute("UPDATE leaselet_leader SET beat = beat + 1 WHERE epoch = ?", (self._epoch,)).rowcount != 1:
                 raise Deposed("another head has taken over")
-            for name, node in changes.items():
+            for name, node in changes.nodes.items():
                 execute("DELETE FROM leaselet_nodes WHERE name = ?", (name,))
                 if node:
                     row = name, node.state.value, node.mark.value, _details(node)
                     execute("INSERT INTO leaselet_nodes VALUES (?, ?, ?, ?)", row)
+            self._logs.append(execute, changes.logs)
+            for (table, name), text in changes.rows.items():
+                if text is None:
+                    execute(f"DELETE FROM leaselet_{table} WHERE name = ?", (name,))
+                    if table is Table.JOBS:
+                        self._logs.forget(execute, name)
+                else:
+                    replacing = "ON CONFLICT (name) DO UPDATE SET details = excluded.details"
+                    execute(f"INSERT INTO leaselet_{table} VALUES (?, ?) {replacing}", (name, text))
 
-    def load(self) -> list[StoredNode]:
+    def read_logs(self, question: ReadLogs) -> tuple[list[LogChunk], int]:
+        with self.transaction() as execute:
+            return self._logs.read(execute, question)
+
+    def load(self) -> Saved:
         with self.transaction() as execute:
             rows = execute("SELECT name, state, mark, details FROM leaselet_nodes").fetchall()
+            others = {table: dict(execute(f"SELECT name, details FROM leaselet_{table}").fetchall()) for table in Table}
         try:
-            return [_read_node(*row) for row in sorted(rows)]
+            return Saved([_read_node(*row) for row in sorted(rows)], others)
         except (ValueError, KeyError, TypeError) as error:
             raise self.damaged(f"a node's row cannot be read ({error!r})") from None
 

@@ -1,12 +1,11 @@
-"""Fails requests that no known node could ever fit, once they have waited for one to join."""
+"""Fails requests that the cluster as it is could never fit, once they have waited for it to change."""
 
-from cluster_mgr.explain import explain_infeasible
+from cluster_mgr.explain import explain_impossible
 from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
 from lease_core.effects import Effect, log
 from lease_core.errors import ErrorCode
 from lease_core.leases import Instant
-from lease_core.messages import Failed
 
 _CHECK_EVERY_S = 0.05
 
@@ -22,13 +21,12 @@ class InfeasibleWatch:
             return []
         self._check_at = now + _CHECK_EVERY_S
         effects: list[Effect] = []
-        view, line = self._manager.view, self._manager.line
-        for shape in [shape for shape in line.shapes if not view.feasible(shape)]:
-            if overdue := [ticket for ticket in line.with_shape(shape) if self._is_overdue(ticket, now)]:
-                text = explain_infeasible(shape, view)
-                for ticket in overdue:
-                    effects.append(log("request infeasible", lease=ticket.id, why=text))
-                    effects += self._manager.reply(ticket, Failed(ticket.id, ErrorCode.INFEASIBLE, text))
+        line = self._manager.line
+        for group in line.groups():
+            if why := explain_impossible(group, self._manager):
+                for ticket in [ticket for ticket in line.oldest_first(group) if self._is_overdue(ticket, now)]:
+                    effects.append(log("request infeasible", lease=ticket.name or ticket.id, why=why))
+                    effects += self._manager.fail(ticket, ErrorCode.INFEASIBLE, why, now)
         return effects
 
     def _is_overdue(self, ticket: Ticket, now: Instant) -> bool:

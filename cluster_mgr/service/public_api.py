@@ -10,7 +10,7 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import LimitExceeded
 from lease_core.names import check_name
-from lease_core.rpc import public
+from lease_core.rpc import public, public_jobs
 from lease_core.rpc.channels import STATUS_OF
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletServicer
@@ -68,6 +68,48 @@ class PublicApi(LeaseletServicer):
     async def Why(self, request: pb.WhyRequest, context: _Context) -> pb.WhyReply:
         explanation = await self._ask(context, lambda: m.Why(check_name("id", request.id)), m.Explanation)
         return pb.WhyReply(explanation=explanation.text)
+
+    async def PreviewDrain(self, request: pb.PreviewDrainRequest, context: _Context) -> pb.PreviewDrainReply:
+        def read() -> m.Message:
+            return m.PreviewDrain(tuple(check_name("names", name) for name in request.names))
+
+        return pb.PreviewDrainReply(moves=map(public.write_move, (await self._ask(context, read, m.MoveList)).moves))
+
+    async def SetQueue(self, request: pb.SetQueueRequest, context: _Context) -> pb.SetQueueReply:
+        listed = await self._ask(context, lambda: m.SetQueue(public.read_queue(request)), m.QueueList)
+        # Someone else can have deleted it meanwhile.
+        found = (public.write_queue(info) for info in listed.queues if info.spec.name == request.name)
+        return pb.SetQueueReply(queue=next(found, pb.Queue(name=request.name)))
+
+    async def DeleteQueue(self, request: pb.DeleteQueueRequest, context: _Context) -> pb.DeleteQueueReply:
+        await self._ask(context, lambda: m.DeleteQueue(check_name("name", request.name)), m.QueueList)
+        return pb.DeleteQueueReply()
+
+    async def ListQueues(self, request: pb.ListQueuesRequest, context: _Context) -> pb.ListQueuesReply:
+        listed = await self._ask(context, m.ListQueues, m.QueueList)
+        return pb.ListQueuesReply(queues=map(public.write_queue, listed.queues))
+
+    async def SubmitJob(self, request: pb.SubmitJobRequest, context: _Context) -> pb.SubmitJobReply:
+        return pb.SubmitJobReply(job=await self._job(context, lambda: m.SubmitJob(public_jobs.read_job(request))))
+
+    async def ListJobs(self, request: pb.ListJobsRequest, context: _Context) -> pb.ListJobsReply:
+        return pb.ListJobsReply(jobs=map(public_jobs.write_job, (await self._ask(context, m.ListJobs, m.JobList)).jobs))
+
+    async def WaitJob(self, request: pb.WaitJobRequest, context: _Context) -> pb.WaitJobReply:
+        return pb.WaitJobReply(job=await self._job(context, lambda: public_jobs.read_wait(request)))
+
+    async def CancelJob(self, request: pb.CancelJobRequest, context: _Context) -> pb.CancelJobReply:
+        job = await self._job(context, lambda: m.CancelJob(check_name("id", request.id), request.now))
+        return pb.CancelJobReply(job=job)
+
+    async def RetryJob(self, request: pb.RetryJobRequest, context: _Context) -> pb.RetryJobReply:
+        return pb.RetryJobReply(job=await self._job(context, lambda: m.RetryJob(check_name("id", request.id))))
+
+    async def ReadLogs(self, request: pb.ReadLogsRequest, context: _Context) -> pb.ReadLogsReply:
+        return public_jobs.write_page(await self._ask(context, lambda: public_jobs.read_logs(request), m.LogPage))
+
+    async def _job(self, context: _Context, read: Callable[[], m.Message]) -> pb.Job:
+        return public_jobs.write_job((await self._ask(context, read, m.JobList)).jobs[0])
 
     async def _order(self, context: _Context, read: Callable[[], m.Message]) -> pb.Node:
         return public.write_node((await self._ask(context, read, m.NodeList)).nodes[0])

@@ -6,13 +6,15 @@ from typing import TypeVar
 
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.checks import check_terms
 from lease_core.errors import ErrorCode
 from lease_core.labels import check_selectors
 from lease_core.leases import Account, LeaseInfo, LeaseRequest, Shape, Strategy
 from lease_core.names import check_name, check_text
-from lease_core.nodes import DrainReason, NodeInfo
+from lease_core.nodes import DrainReason, Move, NodeInfo
 from lease_core.quantities import check_number
-from lease_core.resources import BUILT_IN, UNIT, Demand
+from lease_core.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
+from lease_core.resources import BUILT_IN, UNIT, Amounts, Demand
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 
 _T = TypeVar("_T")
@@ -25,6 +27,7 @@ _FAILURES = {
     ErrorCode.CANCELLED: pb.Failure.TYPE_CANCELLED,
     ErrorCode.WORKER_LOST: pb.Failure.TYPE_WORKER_LOST,
     ErrorCode.LIMIT_EXCEEDED: pb.Failure.TYPE_LIMIT_EXCEEDED,
+    ErrorCode.NOT_FOUND: pb.Failure.TYPE_NOT_FOUND,
 }
 
 
@@ -33,7 +36,7 @@ def read_request(wire: pb.RequestLeaseRequest) -> LeaseRequest:
     if asked.slots:
         raise ValueError("resources.slots must be left out: every lease takes one")
     demand = Demand.of(asked.cpus, asked.gpus, asked.memory_bytes, dict(asked.custom))
-    strategy = _choice("strategy", wire.strategy, _STRATEGIES)
+    strategy = read_choice("strategy", wire.strategy, _STRATEGIES)
     shape = Shape(demand, check_selectors(dict(wire.labels)), strategy, optional_name("node", wire.node))
     ttl_s = check_number("ttl_s", wire.ttl_s) if wire.HasField("ttl_s") else limits.LEASE_TTL_S
     if not ttl_s:
@@ -47,16 +50,79 @@ def read_request(wire: pb.RequestLeaseRequest) -> LeaseRequest:
     return LeaseRequest(
         id=check_name("lease_id", wire.lease_id),
         shape=shape,
-        account=Account(user, owner),
+        account=_read_terms(wire.terms, user, owner),
         prefer_node=optional_name("prefer_node", wire.prefer_node),
         ttl_s=ttl_s,
         infeasible_after_s=patience_s,
     )
 
 
+def _read_terms(wire: pb.Terms, user: str, owner: str) -> Account:
+    account = Account(
+        user,
+        owner,
+        queue=wire.queue or DEFAULT_QUEUE,
+        priority=wire.priority,
+        preemptible=wire.preemptible if wire.HasField("preemptible") else None,
+        best_effort=wire.best_effort,
+        rerun=wire.rerun or not wire.HasField("rerun"),
+        grace_s=check_number("grace_s", wire.grace_s) if wire.HasField("grace_s") else limits.GRACE_S,
+    )
+    return check_terms(account)
+
+
+def write_request(request: LeaseRequest) -> pb.RequestLeaseRequest:
+    shape, account = request.shape, request.account
+    return pb.RequestLeaseRequest(
+        lease_id=request.id,
+        resources=write_resources(dict(shape.demand.amounts())),
+        labels=dict(shape.selectors),
+        strategy=pb.Strategy.Value(f"STRATEGY_{shape.strategy.name}"),
+        node=shape.node,
+        prefer_node=request.prefer_node,
+        user=account.user,
+        infeasible_after_s=math.inf if request.infeasible_after_s is None else request.infeasible_after_s,
+        terms=pb.Terms(
+            queue=account.queue,
+            priority=account.priority,
+            preemptible=account.preemptible,
+            best_effort=account.best_effort,
+            rerun=account.rerun,
+            grace_s=account.grace_s,
+        ),
+    )
+
+
+def read_queue(wire: pb.SetQueueRequest) -> QueueSpec:
+    return QueueSpec.of(wire.name, wire.weight if wire.HasField("weight") else 1, dict(wire.guarantee), dict(wire.cap))
+
+
+def write_queue(info: QueueInfo) -> pb.Queue:
+    return pb.Queue(
+        name=info.spec.name,
+        weight=info.spec.weight,
+        guarantee=write_amounts(info.spec.guarantee),
+        cap=write_amounts(info.spec.cap),
+        held=write_amounts(info.held),
+        deserved=write_amounts(info.deserved),
+        waiting=write_amounts(info.waiting),
+    )
+
+
+def write_amounts(amounts: Amounts) -> dict[str, float]:
+    return {name: amount if name == "memory" else amount / UNIT for name, amount in amounts}
+
+
+def write_move(move: Move) -> pb.Move:
+    resources = write_resources(dict(move.demand.amounts()))
+    return pb.Move(
+        id=move.id, user=move.user, resources=resources, sources=move.sources, targets=move.targets, note=move.note
+    )
+
+
 def read_drain(wire: pb.DrainNodeRequest) -> m.Drain:
     deadline_s = check_number("deadline_s", wire.deadline_s) if wire.HasField("deadline_s") else None
-    reason = _choice("reason", wire.reason, _REASONS)
+    reason = read_choice("reason", wire.reason, _REASONS)
     return m.Drain(optional_name("node", wire.node), reason, deadline_s, check_text("message", wire.message))
 
 
@@ -94,11 +160,12 @@ def write_node(info: NodeInfo) -> pb.Node:
         name=spec.name,
         state=pb.NodeState.Value(f"NODE_STATE_{info.load.state.name}"),
         address=spec.address,
-        total=_write_resources(spec.total.amounts()),
-        free=_write_resources(info.load.free.amounts()),
+        total=write_resources(spec.total.amounts()),
+        free=write_resources(info.load.free.amounts()),
         labels=dict(spec.labels),
         python=spec.python,
         drain=drain,
+        held_for=info.held_for,
     )
 
 
@@ -107,16 +174,16 @@ def write_lease(info: LeaseInfo) -> pb.Lease:
         id=info.id,
         state=pb.LeaseState.Value(f"LEASE_STATE_{info.state.name}"),
         node=info.node,
-        queue="default",
+        queue=info.account.queue,
         user=info.account.user,
         owner=info.account.owner,
-        resources=_write_resources(dict(info.demand.amounts())),
+        resources=write_resources(dict(info.demand.amounts())),
         gpu_ids=info.gpu_ids,
         age_s=info.age_s,
     )
 
 
-def _write_resources(amounts: Mapping[str, int]) -> pb.Resources:
+def write_resources(amounts: Mapping[str, int]) -> pb.Resources:
     return pb.Resources(
         cpus=amounts.get("cpus", 0) / UNIT,
         gpus=amounts.get("gpus", 0) / UNIT,
@@ -126,7 +193,7 @@ def _write_resources(amounts: Mapping[str, int]) -> pb.Resources:
     )
 
 
-def _choice(what: str, number: int, choices: Mapping[int, _T]) -> _T:
+def read_choice(what: str, number: int, choices: Mapping[int, _T]) -> _T:
     if number not in choices:
         raise ValueError(f"{what} has the unknown value {number}")
     return choices[number]

@@ -1,6 +1,6 @@
 """The `leaselet` command. Its modules are private."""
 
-from leaselet.cli import listing, operating, serving
+from leaselet.cli import jobs, listing, operating, queues, serving, submitting
 from leaselet.cli.common import Commands
 
 main = Commands(
@@ -11,6 +11,15 @@ main = Commands(
         serving.down,
         serving.head,
         serving.agent,
+        submitting.run,
+        submitting.submit,
+        jobs.jobs,
+        jobs.logs,
+        jobs.wait,
+        jobs.cancel,
+        jobs.retry,
+        queues.queues,
+        queues.queue,
         listing.status,
         listing.nodes,
         listing.leases,

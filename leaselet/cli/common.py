@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ import click
 
 import leaselet
 from lease_core.errors import LeaseletError
+from lease_core.jobs import EXIT_OWN_FAILURE
 from lease_core.names import printable
 from leaselet import _home
 
@@ -51,6 +53,20 @@ class Commands(click.Group):
 
 class _BadUsage(click.ClickException):
     exit_code = 2
+
+
+class _OwnFailure(click.ClickException):
+    exit_code = EXIT_OWN_FAILURE
+
+
+class ExitsAsItsJob(click.Command):
+    """Keeps its own failures apart from the job's."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (LeaseletError, OSError) as error:
+            raise _OwnFailure(printable(str(error))) from None
 
 
 address_option = click.option(
@@ -112,12 +128,29 @@ def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
     return connected
 
 
-def read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+def read_pairs(flag: str, texts: Sequence[str], strips: bool = True) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in texts:
-        key, equals, value = (part.strip() for part in text.partition("="))
+        key, equals, value = (part.strip() if strips else part for part in text.partition("="))
         if not equals:
             raise ValueError(f"{flag} takes KEY=VALUE, not {text!r}")
         if pairs.setdefault(key, value) != value:
             raise ValueError(f"{flag} gives {key!r} twice")
     return pairs
+
+
+def read_number(flag: str, name: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"{flag} {name} must be a number, not {text!r}") from None
+
+
+def read_numbers(flag: str, texts: Sequence[str]) -> dict[str, float]:
+    return {name: read_number(flag, name, text) for name, text in read_pairs(flag, texts).items()}
+
+
+def read_selectors(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    # A comma inside in(...) is the selector's own.
+    terms = [term for text in texts for term in re.split(r",(?![^(]*\))", text)]
+    return read_pairs(flag, [re.sub(r"^([^=]*)!=", r"\1=!", term) for term in terms])

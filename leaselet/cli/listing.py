@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import click
 
+from lease_core.names import some
 from lease_core.nodes import GONE
 from lease_core.quantities import format_duration
 from lease_core.resources import BUILT_IN
 from leaselet.cli.common import json_option, with_cluster
-from leaselet.cli.tables import format_amount, format_use, print_json, print_table
+from leaselet.cli.tables import format_amounts, format_use, print_json, print_table
 
 if TYPE_CHECKING:
     from leaselet._control import Control
@@ -61,6 +62,7 @@ def nodes(control: Control, as_json: bool) -> None:
         print_json(records)
     elif records:
         headings = ["NAME", "STATE", "CPUS", "GPUS", "MEMORY", "SLOTS", "RESOURCES", "ADDRESS", "LABELS", "DRAIN"]
+        headings.append("HELD FOR")
         print_table(headings, [_node_row(node) for node in records])
     else:
         click.echo("No node has joined. Start one with `leaselet agent`.")
@@ -80,16 +82,17 @@ def leases(control: Control, as_json: bool) -> None:
             lease.id,
             lease.state,
             lease.node or "",
+            lease.queue,
             lease.user,
             lease.owner,
-            ",".join(f"{name}={format_amount(name, amount)}" for name, amount in lease.resources.items() if amount),
+            format_amounts({name: amount for name, amount in lease.resources.items() if amount}),
             ",".join(lease.gpu_ids),
             format_duration(lease.age),
         ]
         for lease in records
     ]
     if rows:
-        print_table(["ID", "STATE", "NODE", "USER", "OWNER", "RESOURCES", "GPUS", "AGE"], rows)
+        print_table(["ID", "STATE", "NODE", "QUEUE", "USER", "OWNER", "RESOURCES", "GPUS", "AGE"], rows)
     else:
         click.echo("No leases.")
 
@@ -98,7 +101,7 @@ def leases(control: Control, as_json: bool) -> None:
 @click.argument("name", metavar="ID")
 @with_cluster
 def why(control: Control, name: str) -> None:
-    """Say why a request waits, or what a lease or a node is doing."""
+    """Say why a job or a request waits, or what a lease, a node or a queue is doing."""
     click.echo(control.why(name))
 
 
@@ -113,7 +116,7 @@ def _node_row(node: NodeRecord) -> list[str]:
         left_s = node.drain.seconds_left if node.state == "draining" else None
         notes = [node.drain.reason, "" if left_s is None else f"{format_duration(left_s)} left", node.drain.message]
         drain = ", ".join(filter(None, notes))
-    return [node.name, node.state, *map(use, BUILT_IN), custom, node.address, labels, drain]
+    return [node.name, node.state, *map(use, BUILT_IN), custom, node.address, labels, drain, some(node.held_for)]
 
 
 def _counts(states: Counter[str]) -> str:

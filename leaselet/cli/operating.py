@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,8 @@ from lease_core.labels import check_selectors, unmatched
 from lease_core.names import check_text, printable, some
 from lease_core.nodes import GONE, DrainReason
 from lease_core.quantities import format_duration, parse_duration
-from leaselet.cli.common import read_pairs, with_cluster
+from leaselet.cli.common import json_option, read_selectors, with_cluster
+from leaselet.cli.tables import format_amounts, print_json, print_table
 
 if TYPE_CHECKING:
     from leaselet._control import Control
@@ -47,6 +47,8 @@ _selector_option = click.option(
 )
 @click.option("-m", "--message", default="", help="A note for `leaselet nodes` to show.")
 @click.option("--no-wait", is_flag=True, help="Return once the drain is accepted.")
+@click.option("--dry-run", is_flag=True, help="Only show what would move where, and what has nowhere to go.")
+@json_option
 @with_cluster
 def drain(
     control: Control,
@@ -56,11 +58,18 @@ def drain(
     reason: str,
     message: str,
     no_wait: bool,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Move all work off nodes, losing none."""
     deadline_s = None if deadline is None else parse_duration("--deadline", deadline)
     check_text("--message", message)
+    if as_json and not dry_run:
+        raise click.UsageError("--json goes with --dry-run.")
     targets = _select(control, names, selectors)
+    if dry_run:
+        print_json(control.preview_drain(targets)) if as_json else _preview(control, targets, deadline_s, reason)
+        return
     if len(targets) > 1 and reason != DrainReason.IDLE:
         # Or the first node's work would move to the second, and have to move again.
         for name in targets:
@@ -110,9 +119,7 @@ def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]
     """Checks every name first, so that a typo in the last does not leave the job half done."""
     if not names and not selectors:
         raise click.UsageError("Name a node, or pick some with --selector.")
-    # A comma inside in(...) is the selector's own.
-    terms = [term for text in selectors for term in re.split(r",(?![^(]*\))", text)]
-    wanted = check_selectors(read_pairs("--selector", [re.sub(r"^([^=]*)!=", r"\1=!", term) for term in terms]))
+    wanted = check_selectors(read_selectors("--selector", selectors))
     chosen = [node.name for node in control.nodes(names)] if names else []
     if wanted:
         matching = [
@@ -122,6 +129,31 @@ def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]
             raise NotFound(f"no node matches {' '.join(selectors)}; `leaselet nodes` shows their labels")
         chosen += matching
     return list(dict.fromkeys(chosen))
+
+
+def _preview(control: Control, names: list[str], deadline_s: float | None, reason: str) -> None:
+    moves = control.preview_drain(names)
+    if not moves:
+        click.echo(f"Nothing runs on {some(names)}.")
+        return
+    rows = [
+        [
+            move.id,
+            move.user,
+            format_amounts({n: a for n, a in move.resources.items() if a}),
+            some(move.sources),
+            some(move.targets) or "nowhere",
+            move.note,
+        ]
+        for move in moves
+    ]
+    print_table(["ID", "USER", "RESOURCES", "FROM", "TO", "NOTE"], rows)
+    stranded = sum(not move.targets for move in moves)
+    click.echo(f"{len(moves) - stranded} would have room elsewhere, and {stranded} would not. Nothing was changed.")
+    if reason == DrainReason.IDLE:
+        click.echo("An idle drain would be refused.")
+    elif deadline_s is None:
+        click.echo("With no --deadline, running commands and calls finish where they are.")
 
 
 def _wait(control: Control, drains: list[DrainRecord]) -> list[DrainRecord]:

@@ -21,7 +21,7 @@ from lease_core.names import check_name
 from lease_core.quantities import check_count, parse_duration
 from leaselet import _home
 from leaselet._processes import Launcher, command_for, node_sizes
-from leaselet.cli.common import address_option, find_cluster, read_pairs, tls_options, token_option
+from leaselet.cli.common import address_option, find_cluster, read_numbers, read_pairs, tls_options, token_option
 
 _STOP_TIMEOUT_S = 10.0
 
@@ -164,7 +164,7 @@ def agent(
     **sizes: Any,
 ) -> None:
     """Run an agent, which makes this machine a node."""
-    amounts = {key: _number(key, value) for key, value in read_pairs("--resource", resources).items()}
+    amounts = read_numbers("--resource", resources)
     settings = node_sizes(**sizes, resources=amounts, labels=read_pairs("--label", labels))
     if listen is not None:
         split_address("--listen", listen)
@@ -193,13 +193,6 @@ def ca(token_file: Path | None) -> None:
 def _become(launch: HeadLaunch | AgentLaunch) -> NoReturn:
     """The same pid goes on, so signals and the exit code need no passing along."""
     os.execve(sys.executable, command_for(launch), launch.environment())
-
-
-def _number(name: str, text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise ValueError(f"--resource {name} must be a number, not {text!r}") from None
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ _COLOURS = {
     "revoking": "yellow",
     "queued": "cyan",
     "lost": "red",
+    "failed": "red",
 }
 
 
@@ -42,6 +43,10 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def format_amount(name: str, amount: float) -> str:
     return format_size(amount).replace(" ", "") if name == "memory" else format_number(amount)
+
+
+def format_amounts(amounts: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={format_amount(name, amount)}" for name, amount in amounts.items())
 
 
 def format_use(name: str, total: Mapping[str, float], free: Mapping[str, float]) -> str:

@@ -20,6 +20,7 @@ from leaselet.dispatch.router import LeaseMessage, Router
 _MAX_WARM_WORKERS = 8192
 # Workers can die between calls, which is charged to none. That must not go on for ever.
 _MAX_BLAMELESS_CRASHES = 16
+_NOT_LEAVING = (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
 _OVER_A_LIMIT = (EndCause.OUT_OF_MEMORY, EndCause.TIME_LIMIT)
 
 
@@ -192,7 +193,7 @@ class Pool:
         if ended.cause is EndCause.NODE_LOST:
             return None if lane.revoked_for else next(iter(calls), None)
         # A machine that is shutting down may kill its workers before the drain's deadline.
-        has_crashed = ended.cause is EndCause.CRASHED and lane.revoked_for in (None, RevokeCause.RECALL)
+        has_crashed = ended.cause is EndCause.CRASHED and lane.revoked_for in _NOT_LEAVING
         if not has_crashed and ended.cause not in _OVER_A_LIMIT:
             return None
         if ended.last_started in calls:
@@ -220,6 +221,8 @@ def loss_error(node: str, ended: m.Ended, suffix: str = "") -> Callable[[], Base
         case EndCause.NODE_LOST:
             return partial(WorkerLost, f"node {node} was lost while it had the call{suffix}")
         case EndCause.KILLED:
-            return partial(LeaseRevoked, f"the call was killed at the deadline of {node}'s drain{suffix}")
+            return partial(
+                LeaseRevoked, f"the call on {node} was killed at the deadline of a drain or a reclaim{suffix}"
+            )
         case _:
             return partial(LeaseRevoked, f"lease {ended.lease_id} on {node} has ended: {ended.cause}{suffix}")

@@ -15,8 +15,12 @@ READY, RESULTS, PIECE = 3, 4, 5
 FENCE = struct.Struct("<d")
 FENCED = b"fenced"
 
-# The template is sent these descriptors for each worker.
+# To a command's shim. The last two come with a signal's number; after WIND_UP the shim waits for the process group.
+RUN, WIND_UP, FORWARD = 1, 2, 3
+
+# The template is sent these descriptors for each worker, or these for a shim that runs commands.
 FDS = ("control", "data", "page", "stdout", "stderr")
+COMMAND_FDS = ("control", "orders")
 
 
 class Binding(NamedTuple):

@@ -9,7 +9,7 @@ import socket
 import sys
 import traceback
 
-from node_agent.worker import frames, shim, tree
+from node_agent.worker import command_shim, frames, shim, tree
 
 
 def serve(requests: socket.socket) -> None:
@@ -45,11 +45,11 @@ def _fork_shim(requests: socket.socket, controls: dict[int, int]) -> bool:
     message, fds, _, _ = socket.recv_fds(requests, 16, len(frames.FDS))
     # If it fails, the agent sees the control socket close.
     with contextlib.suppress(OSError):
-        if len(fds) == len(frames.FDS):
+        if len(fds) in (len(frames.FDS), len(frames.COMMAND_FDS)):
             pid = os.fork()
             if pid == 0:
                 try:
-                    shim.run(*fds)
+                    shim.run(*fds) if len(fds) == len(frames.FDS) else command_shim.run(*fds)
                     os._exit(0)
                 except BaseException:
                     traceback.print_exc()

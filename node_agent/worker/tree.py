@@ -73,6 +73,10 @@ def reap() -> dict[int, int]:
     return ended
 
 
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
 def watch_children() -> int:
     """A descriptor that turns readable when a child ends."""
     readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)

@@ -10,17 +10,30 @@ import pytest
 
 from cluster_mgr.asks import Asker
 from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import AnswerWhenSaved, Save, StoredNode
+from cluster_mgr.durable import (
+    AnswerWhenSaved,
+    Save,
+    SaveLog,
+    SendWhenSaved,
+    StoredNode,
+    Table,
+    UnreadableRow,
+    save_row,
+)
 from cluster_mgr.head import store as store_module
 from cluster_mgr.head.__main__ import _Head
 from cluster_mgr.head.keeper import Keeper
 from cluster_mgr.head.sqlite import SqliteStore
-from cluster_mgr.head.store import MIGRATIONS, StoreError
+from cluster_mgr.head.store import MIGRATIONS, Changes, StoreError
+from lease_core import limits
 from lease_core import messages as m
+from lease_core.arrays import parse_array
 from lease_core.effects import Send
 from lease_core.errors import ErrorCode
+from lease_core.jobs import Command, LogChunk
 from lease_core.nodes import Mark, NodeSpec, NodeState
-from tests.sim.cluster import request, room
+from lease_core.queues import QueueSpec
+from tests.sim.cluster import job, request, room
 
 GPU_SPEC = NodeSpec(
     "gpu-1", "a1", "127.0.0.1:1", room(8, 2, 2**36, 64, {"licence": 2.5}), ("2", "3"), (("zone", "a"),), "3.11"
@@ -33,13 +46,16 @@ IN_THE_FIXTURES = [
 ]
 
 
-def copy_fixture(folder, version=1):
+LATEST = len(MIGRATIONS)
+
+
+def copy_fixture(folder, version=LATEST):
     return Path(shutil.copy(Path(__file__).parents[1] / f"fixtures/store-{version}.db", folder / "head.db"))
 
 
 def load(path):
     with contextlib.closing(SqliteStore(path)) as store:
-        return store.load()
+        return store.load().nodes
 
 
 def execute(path, statement):
@@ -55,9 +71,53 @@ def test_each_formats_fixture_opens_whole(tmp_path, version):
     assert execute(path, "PRAGMA journal_mode") == [("wal",)]
 
 
+@pytest.mark.parametrize("version", range(2, LATEST + 1))
+def test_the_fixtures_jobs_queues_and_logs_open_whole(tmp_path, version):
+    with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
+        head = Coordinator(Random(0), 2000, store.load())
+        assert store.read_logs(m.ReadLogs("job-1")) == ([LogChunk(3, 1, 0, 0, True, b"no luck \xff\n")], 1)
+    assert head.manager.shares.queues["research"] == QueueSpec.of("research", 3, {"gpus": 1}, {"memory": "1GiB"})
+    sweep, train, report = head.board.jobs.values()
+    terms = {"queue": "research", "priority": -2, "preemptible": True, "grace_s": 5.0, "time_limit_s": 90.0}
+    expected = job("train", ranks=2, min_ranks=1, gpus=1, labels={"zone": "!b"}, fenced=True, **terms)
+    assert train.spec == replace(expected, command=Command((b"python", b"caf\xe9.py"), b"A=1\0B=2", b"/data", "USR1"))
+    assert [rank.node for rank in train.running[0].attempt.ranks] == ["gpu-1"] * 2
+    assert (sweep.spec.array, sweep.progress.state, list(sweep.failed)) == (parse_array("0-9:3%1"), "failed", [3])
+    assert list(report.awaited) == ["job-2"]
+
+
+def test_a_row_that_cannot_be_read_is_named(tmp_path):
+    path = copy_fixture(tmp_path)
+    execute(path, "UPDATE leaselet_jobs SET details = '{}'")
+    with contextlib.closing(SqliteStore(path)) as store, pytest.raises(UnreadableRow, match="its jobs"):
+        Coordinator(Random(0), 0, store.load())
+
+
+def test_logs_are_rotated_by_item_and_in_all_and_go_with_their_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOG_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_ALL_LOGS_BYTES", 25_000)
+    with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
+        store.take_over(0, 0)
+
+        def print_to(job_id, count):
+            chunks = [SaveLog(job_id, LogChunk(0, 1, 0, 900 * n, False, bytes(900))) for n in range(count)]
+            store.write(Changes(logs=chunks * 2))
+
+        def kept(job_id):
+            return [chunk.offset // 900 for chunk in store.read_logs(m.ReadLogs(job_id))[0]]
+
+        print_to("quiet", 6), print_to("loud", 50)
+        assert (kept("quiet"), kept("loud")) == (list(range(6)), list(range(40, 50)))
+        print_to("later", 10)
+        assert kept("quiet") == [1, 2, 3, 4, 5]
+        store.write(Changes(rows={(Table.JOBS, "loud"): None}))
+        assert (kept("loud"), len(kept("later"))) == ([], 10)
+    assert (tmp_path / "head.db").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.parametrize("works", [True, False])
 def test_a_migration_is_all_or_nothing(tmp_path, monkeypatch, works):
-    path = copy_fixture(tmp_path)
+    path = copy_fixture(tmp_path, 1)
     later = ["CREATE TABLE later (x INTEGER)", "INSERT INTO later VALUES (1)" if works else "NONSENSE"]
     monkeypatch.setattr(store_module, "MIGRATIONS", [*MIGRATIONS, later])
     with contextlib.nullcontext() if works else pytest.raises(StoreError):
@@ -94,7 +154,7 @@ async def test_writes_are_grouped_and_a_failed_one_is_refused_and_kept(tmp_path)
     keeper, write = Keeper(store), store.write
     store.write = lambda changes: (groups.append(len(changes)), write(changes))
     await keeper.become_leader()
-    keeping = asyncio.create_task(keeper.keep(answers.put_nowait))
+    keeping = asyncio.create_task(keeper.keep(answers.put_nowait, None))
 
     async def save(names):
         for name in names:
@@ -102,14 +162,30 @@ async def test_writes_are_grouped_and_a_failed_one_is_refused_and_kept(tmp_path)
         keeper.take(AnswerWhenSaved(Asker("link", 1), m.Done()))
         return (await answers.get()).message.message
 
-    assert (await save("abc"), groups, len(store.load())) == (m.Done(), [3], 3)
+    assert (await save("abc"), groups, len(store.load().nodes)) == (m.Done(), [3], 3)
     store._database.execute("PRAGMA max_page_count = 1")
     refusal = await save([f"more{n}" for n in range(50)])
-    assert (refusal.code, len(store.load())) == (ErrorCode.STORE_FAILED, 3) and "disk is full" in refusal.message
+    assert (refusal.code, len(store.load().nodes)) == (ErrorCode.STORE_FAILED, 3) and "disk is full" in refusal.message
     store._database.execute("PRAGMA max_page_count = 10000")
-    assert (await save([]), len(store.load())) == (m.Done(), 53)
+    assert (await save([]), len(store.load().nodes)) == (m.Done(), 53)
     keeping.cancel()
     store.close()
+
+
+async def test_f4_a_job_that_cannot_be_stored_is_refused_and_nothing_is_launched_unstored(tmp_path):
+    with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
+        keeper, sent, undone = Keeper(store), asyncio.Queue(), []
+        await keeper.become_leader()
+        store._database.execute("PRAGMA max_page_count = 1")
+        keeping = asyncio.create_task(keeper.keep(sent.put_nowait, undone.append))
+        keeper.take(save_row(Table.JOBS, "job-1", "x" * 99_999))
+        keeper.take(SendWhenSaved("node", m.Stored(1)))
+        keeper.take(AnswerWhenSaved(Asker("link", 1), m.Done(), undo=m.CancelJob("job-1")))
+        assert "not accepted" in (await sent.get()).message.message.message
+        assert (undone, sent.empty()) == ([m.CancelJob("job-1")], True)
+        store._database.execute("PRAGMA max_page_count = 10000")
+        assert await sent.get() == Send("node", m.Stored(1)) and store.load().rows[Table.JOBS]
+        keeping.cancel()
 
 
 async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch):

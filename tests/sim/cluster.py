@@ -1,16 +1,22 @@
 """A head and agents on the simulated network, with pretend workers."""
 
 import itertools
+from collections import Counter
+from dataclasses import replace
 from random import Random
 
 from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import AnswerWhenSaved, Save
+from cluster_mgr.durable import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
 from lease_core import messages as m
+from lease_core.arrays import parse_array
 from lease_core.effects import Send
+from lease_core.jobs import Command, Gang, JobSpec, Layout
 from lease_core.leases import OCCUPYING, Account, EndCause, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
 from lease_core.nodes import DrainReason, NodeSpec
+from lease_core.queues import QueueSpec
 from lease_core.resources import UNIT, Demand, Room, custom_amounts
 from local_mgr import effects as e
+from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
 from node_agent.node import HEAD, Exit, ExtendFences, Node
 from node_agent.peers import peer_address
 from tests.sim.network import Host, Network
@@ -25,9 +31,17 @@ def request(
 ):
     selectors = tuple(sorted((labels or {}).items()))
     shape = Shape(Demand.of(cpus, gpus, memory, resources), selectors, Strategy(strategy), node, python)
-    account = Account(rest.pop("user", "user"), rest.pop("owner", "owner"), rest.pop("holder", ""))
+    terms = {name: rest.pop(name) for name in Account.__slots__ if name in rest}
+    account = Account(**{"user": "user", "owner": "owner"} | terms)
     kind = LeaseKind.EXECUTOR if account.holder else LeaseKind.RAW
     return LeaseRequest(id, shape, account, kind, reuse_worker=bool(account.holder), **rest)
+
+
+def job(key, nodes=0, ranks=0, min_ranks=0, layout="pack", array=None, after=(), retries=3, fenced=False, **options):
+    each = request(key, **{"infeasible_after_s": None} | options)
+    each = replace(each, kind=LeaseKind.COMMAND, shape=replace(each.shape, fenced=fenced))
+    gang = Gang.of(nodes, ranks, min_ranks, Layout(layout))
+    return JobSpec(key, key, Command((key.encode(),)), each, gang, array and parse_array(array), tuple(after), retries)
 
 
 def check_ledger(ledger):
@@ -41,27 +55,50 @@ def check_ledger(ledger):
     assert min((*expected.gpus, expected.memory, *dict(expected.custom).values())) >= 0, "overcommitted"
 
 
+class Disk:
+    def __init__(self):
+        self.nodes, self.rows, self.logs = {}, {table: {} for table in Table}, {}
+
+    def write(self, effect):
+        if isinstance(effect, SaveLog):
+            chunk = effect.chunk
+            self.logs.setdefault((effect.job_id, chunk.item, chunk.attempt, chunk.rank, chunk.offset), chunk.payload)
+            return
+        table, value = (self.nodes, effect.node) if isinstance(effect, Save) else (self.rows[effect.table], effect.text)
+        table.pop(effect.name, None) if value is None else table.update({effect.name: value})
+
+
 class HeadHost(Host):
-    """Its writes take time, and are lost if it dies first."""
+    """Its writes take time, each is all or nothing, and it is lost if the head dies first."""
 
     def __init__(self, net, random, disk):
-        super().__init__(net, "head", Coordinator(random, net.now, [node for _, node in sorted(disk.items())]))
+        saved = Saved([node for _, node in sorted(disk.nodes.items())], disk.rows)
+        super().__init__(net, "head", Coordinator(random, net.now, saved))
         self.disk = disk
+        self._unwritten = []
         self._written_at = 0.0
 
     def carry_out(self, effect):
-        if not isinstance(effect, (Save, AnswerWhenSaved)):
+        if not isinstance(effect, StoreEffect):
             return super().carry_out(effect)
-        self._written_at = max(self._written_at, self.net.now + self.net.delay())
-        return self.net.at(self._written_at, lambda: self.is_alive and self._on_written(effect))
+        if not self._unwritten:
+            self.later(self._begin_write)
+        return self._unwritten.append(effect)
 
-    def _on_written(self, effect):
-        if isinstance(effect, AnswerWhenSaved):
-            super().carry_out(effect.asker.answer(effect.message))
-        elif effect.node:
-            self.disk[effect.name] = effect.node
-        else:
-            self.disk.pop(effect.name, None)
+    def _begin_write(self):
+        effects, self._unwritten = self._unwritten, []
+        self._written_at = max(self._written_at, self.net.now + self.net.delay())
+        self.net.at(self._written_at, lambda: self.is_alive and self._on_written(effects))
+
+    def _on_written(self, effects):
+        for effect in effects:
+            if isinstance(effect, (Save, SaveRow, SaveLog)):
+                self.disk.write(effect)
+        for effect in effects:
+            if isinstance(effect, AnswerWhenSaved):
+                super().carry_out(effect.asker.answer(effect.message))
+            elif isinstance(effect, SendWhenSaved):
+                super().carry_out(Send(effect.link, effect.message))
 
 
 class AgentHost(Host):
@@ -75,6 +112,10 @@ class AgentHost(Host):
         # Workers that are in the middle of a call.
         self.busy = set()
         self.fetching = set()
+        # By lease id: the commands that run, and those of them that have had their signal.
+        self.commands = {}
+        self.signalled = []
+        self._ports = itertools.count(20_000)
         self.has_exited = False
         self.join()
 
@@ -108,6 +149,10 @@ class AgentHost(Host):
         self.event("on_calls_halted", self.worker_of(lease_id), False, True)
         self.net.run()
 
+    def end_command(self, lease_id, code=0, cause=EndCause.RETURNED):
+        if self.commands.pop(lease_id, None):
+            self.event("on_command_exited", lease_id, code, cause, "")
+
     def receive(self, link, message):
         if isinstance(message, (m.Goodbye, m.Refused)):
             self.on_closed(self.ends[link])
@@ -134,6 +179,16 @@ class AgentHost(Host):
                 self.later(lambda: self.end_worker(worker), self.net.delay())
             case e.HaltCalls(worker=worker):
                 self.later(lambda: self.event("on_calls_halted", worker, worker in self.busy, True))
+            case RunCommand():
+                self.commands[effect.request.id] = effect
+            case SignalCommand():
+                self.signalled.append(effect.lease_id)
+            case e.KillCommand():
+                self.later(lambda: self.end_command(effect.lease_id, 137), self.net.delay())
+            case FindPorts() if self.holds_starts:
+                pass
+            case FindPorts():
+                self.later(lambda: self.event("on_ports_found", effect.attempt, (next(self._ports), next(self._ports))))
             case e.FetchInputs():
                 self.fetching.add(effect.lease_id)
             case e.CancelFetch():
@@ -216,7 +271,8 @@ class Cluster:
         self.net = net or Network()
         self.net.after_step = self.check
         self.agents = {}
-        self.disk = {}
+        self.ids = {}
+        self.disk = Disk()
         self._random = Random(seed)
         self._numbers = itertools.count(1)
         self.start_head()
@@ -247,7 +303,36 @@ class Cluster:
         return self.operator.ask(m.ListNodes((name,))).nodes[0]
 
     def why(self, id):
-        return self.operator.ask(m.Why(id)).text
+        return self.operator.ask(m.Why(self.ids.get(id, id))).text
+
+    def set_queue(self, name, weight=1, guarantee=None, cap=None):
+        return self.operator.ask(m.SetQueue(QueueSpec.of(name, weight, guarantee, cap)))
+
+    def submit(self, name, **options):
+        """Gives the job's id. From then on, its name will do too."""
+        self.ids[name] = self.operator.ask(m.SubmitJob(job(name, **options))).jobs[0].id
+        return self.ids[name]
+
+    def job(self, name):
+        return self.operator.ask(m.WaitJob(self.ids[name])).jobs[0]
+
+    def ranks(self, name=None):
+        """The running commands, each with its agent."""
+        running = [
+            (agent, order) for agent in self.agents.values() if agent.is_alive for order in agent.commands.values()
+        ]
+        return [(agent, order) for agent, order in running if name in (None, order.command.argv[0].decode())]
+
+    def running(self):
+        return Counter(order.command.argv[0].decode() for _, order in self.ranks())
+
+    def signalled(self):
+        return Counter(o.command.argv[0].decode() for agent, o in self.ranks() if o.request.id in agent.signalled)
+
+    def finish(self, name, code=0, most=None):
+        for agent, order in self.ranks(name)[:most]:
+            agent.end_command(order.request.id, code)
+        self.run()
 
     def queued(self):
         return [info.id for info in self.operator.ask(m.ListLeases()).leases if info.state is LeaseState.QUEUED]

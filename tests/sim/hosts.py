@@ -12,6 +12,7 @@ from leaselet.dispatch.calls import Call, Cost, Dial, Fail, Notify, Resolve
 from leaselet.dispatch.pool import Pool
 from leaselet.dispatch.router import Router
 from local_mgr import effects as e
+from node_agent.commands.foreman import RunCommand, SignalCommand
 from node_agent.node import ExtendFences
 from tests.sim.cluster import AgentHost, Caller
 from tests.sim.network import Host
@@ -59,6 +60,13 @@ class WorkingAgent(AgentHost):
                 tenancy.is_halted = True
                 self._take_back(tenancy)
                 self._report_halted(tenancy)
+            case RunCommand():
+                super().carry_out(effect)
+                self.later(lambda: self._say_and_exit(effect), self.net.judge.on_command_start(effect, self))
+                self.later(self._enforce_fences)
+            case SignalCommand():
+                if self.net.judge.random.random() < 0.8:
+                    self.later(lambda: self.end_command(effect.lease_id, self.net.judge.random.choice([0, 143])), 0.1)
             case ExtendFences():
                 self.fence_at = effect.until
                 self.later(self._enforce_fences, effect.until - self.net.now)
@@ -74,7 +82,20 @@ class WorkingAgent(AgentHost):
                 self.net.judge.on_end(tenancy.running)
             self.event("on_worker_exited", worker, detail, tenancy.started if tenancy else 0, cause)
 
+    def end_command(self, lease_id, code=0, cause=EndCause.RETURNED):
+        if order := self.commands.get(lease_id):
+            self.net.judge.on_command_end(order)
+        super().end_command(lease_id, code, cause)
+
+    def _say_and_exit(self, order):
+        if order.request.id in self.commands:
+            self.machine.on_command_output(order.request.id, False, b"done")
+            self.end_command(order.request.id, self.net.judge.on_command_done(order))
+
     def kill(self):
+        for order in self.commands.values():
+            self.net.judge.on_command_end(order)
+        self.commands.clear()
         for tenancy in self.tenancies.values():
             if tenancy.running:
                 self.net.judge.on_end(tenancy.running)
@@ -89,6 +110,9 @@ class WorkingAgent(AgentHost):
             assert effect.event != "lease granted" or self.is_granting, f"{self.name} granted while out of use"
 
     def _enforce_fences(self):
+        for order in list(self.commands.values()):
+            if order.request.shape.fenced and self.net.now >= self.fence_at - 1e-9:
+                self.end_command(order.request.id, None, EndCause.FENCED)
         for tenancy in list(self.tenancies.values()):
             if tenancy.request.shape.fenced and tenancy.relayed and self.net.now >= self.fence_at - 1e-9:
                 self.end_worker(tenancy.worker, cause=EndCause.FENCED)

@@ -6,15 +6,29 @@ from random import Random
 
 from lease_core import messages as m
 from lease_core.nodes import DrainReason, Mark
+from lease_core.queues import QueueSpec
 from leaselet.dispatch.pool import PoolSettings
 from tests.sim.cluster import Cluster, check_ledger, request
 from tests.sim.hosts import PoolClient, RawClient, WorkingAgent
+from tests.sim.jobs import QUEUES, JobClient, random_terms
 from tests.sim.network import Network
 
 GENTLE = ["drain", "cordon", "uncordon", "uncordon", "join", "sigterm", "idle drain", "restart head"]
 HARSH = [*GENTLE, "deadline", "crash node", "crash worker", "break link", "break link", "partition", "kill client"]
 # A sender repeats these after a fault, so their receivers must take them twice.
-REPEATABLE = (m.Cancel, m.Withdraw, m.Return, m.Recall, m.Poll, m.Contended, m.Peers, m.Status)
+REPEATABLE = (
+    m.Cancel,
+    m.Withdraw,
+    m.Return,
+    m.Recall,
+    m.Poll,
+    m.Contended,
+    m.Peers,
+    m.Status,
+    m.Stop,
+    m.Commit,
+    m.Report,
+)
 SIZES = {"cpus": 2, "gpus": 1, "memory": 100, "slots": 3}
 SHAPES = [{}, {}, {"cpus": 2}, {"gpus": 0.6}, {"memory": 60}, {"cpus": 0}, {"strategy": "spread"}, {"strategy": "pack"}]
 PATIENCE_S = 600
@@ -32,9 +46,18 @@ class Scenario(Cluster):
         self.faults = random.choice([GENTLE, HARSH, HARSH])
         self.starts, self.running, self.pool_of, self.orders = Counter(), Counter(), {}, []
         self._checked = {}
+        self.has_struck_a_prepared_gang = False
         super().__init__(net, seed)
         for number in range(random.randint(1, 3)):
             self.add(f"n{number}", **SIZES)
+        self.jobs = JobClient(net, random, self.faults is HARSH)
+        # In the other half, no call is ever killed for another's sake, so each must run just once.
+        self.has_queues = random.random() < 0.5
+        for name, settings in QUEUES.items():
+            spec = QueueSpec.of(name, *settings) if self.has_queues else QueueSpec(name)
+            self.operator.send(m.Ask(0, m.SetQueue(spec)))
+        while len(self.operator.inbox) < len(QUEUES):
+            self.run(0.1)
         self.raw = RawClient(net, "raw", "head")
         self.clients = [self._new_client(number) for number in range(random.randint(1, 2))]
 
@@ -43,6 +66,8 @@ class Scenario(Cluster):
             for _ in range(self.random.randint(4, 12)):
                 self._add_work()
                 self.run(self.random.choice([0, 0.001, 0.05, 0.5]) * self.random.random())
+                if self.random.random() < 0.3:
+                    self._run_until_prepared()
                 self._strike(self.random.choice(self.faults))
                 self.run(self.random.choice([0, 0.05, 2]) * self.random.random())
             self._heal()
@@ -66,18 +91,29 @@ class Scenario(Cluster):
         settings = self.pool_of[name]
         self.starts[name] += 1
         self.running[name] += 1
-        assert self.starts[name] == 1 or (self.faults is HARSH and settings.rerun), f"{name} ran twice"
+        may_be_killed = self.faults is HARSH or self.has_queues
+        assert self.starts[name] == 1 or (may_be_killed and settings.rerun), f"{name} ran twice"
         assert self.running[name] == 1 or not settings.request.shape.fenced, f"fenced {name} overlaps itself"
 
     def on_end(self, name):
         self.running[name] -= 1
+
+    def on_command_start(self, order, agent):
+        self.net.note(agent.name, "starts", order.request.id)
+        return self.jobs.on_start(order)
+
+    def on_command_end(self, order):
+        self.jobs.on_end(order)
+
+    def on_command_done(self, order):
+        return self.jobs.on_done(order)
 
     def on_answer(self, link, answer):
         order = self.orders[answer.number]
         is_marking = isinstance(order, m.Cordon) or getattr(order, "reason", None) is DrainReason.MAINTENANCE
         was_undone = m.Uncordon(order.node) in self.orders
         if link == "head" and isinstance(answer.message, m.NodeList) and is_marking and not was_undone:
-            stored = self.disk.get(order.node)
+            stored = self.disk.nodes.get(order.node)
             assert stored and stored.mark is not Mark.NONE, f"{order} was acknowledged before it was stored"
 
     # Work and faults
@@ -86,12 +122,13 @@ class Scenario(Cluster):
         random = self.random
         client = PoolClient(self.net, f"c{number}", random.choice(["head", *self.agents]), tuple(self.agents))
         for holder in range(random.randint(1, 2)):
-            wanted = request("", owner=client.address, holder=f"{client.address}.{holder}", **random.choice(SHAPES))
             is_fenced = random.random() < 0.25
-            shape = replace(wanted.shape, fenced=is_fenced)
-            wanted = replace(wanted, shape=shape, infeasible_after_s=None, reuse_worker=not is_fenced)
             # Under gentle faults, a fence can still kill a call when the head is away.
             rerun = is_fenced or random.random() < 0.8
+            terms = random.choice(SHAPES) | (random_terms(random) if self.has_queues and rerun else {"rerun": rerun})
+            wanted = request("", owner=client.address, holder=f"{client.address}.{holder}", grace_s=1, **terms)
+            shape = replace(wanted.shape, fenced=is_fenced)
+            wanted = replace(wanted, shape=shape, infeasible_after_s=None, reuse_worker=not is_fenced)
             client.add_pool(PoolSettings(wanted, max_workers=random.randint(1, 4), retries=99, rerun=rerun))
         return client
 
@@ -106,6 +143,10 @@ class Scenario(Cluster):
                 # Only a long call can outlive its fence.
                 long_ones = 20 if pool._settings.request.shape.fenced else 1
                 client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, long_ones])[0])
+        if random.random() < 0.6:
+            self.jobs.add_job()
+        elif random.random() < 0.1:
+            self.jobs.cancel_one()
         if random.random() < 0.5:
             options = random.choice([*SHAPES, {"node": random.choice(list(self.agents))}])
             wanted = request(f"raw{next(self._numbers)}", ttl_s=1, infeasible_after_s=None, **options)
@@ -114,6 +155,18 @@ class Scenario(Cluster):
                 self.raw.want(wanted, random.choice(["head", *self.agents]))
             elif random.random() < 0.2:
                 self.net.soon(lambda: self.raw.cancel(wanted.id), self.net.delay())
+
+    def _run_until_prepared(self):
+        """So that the next fault falls between a gang's prepare and its commit."""
+        for _ in range(40):
+            if any(
+                lease.is_command and lease.state == "starting"
+                for a in self.agents.values()
+                for lease in a.machine.local.ledger
+            ):
+                self.has_struck_a_prepared_gang = True
+                return
+            self.run(self.net.delay() / 2)
 
     def _order(self, order):
         self.orders.append(order)
@@ -168,7 +221,7 @@ class Scenario(Cluster):
     def _heal(self):
         self.net.note("HEAL")
         self.net.cut_off.clear()
-        self.add("spare", **SIZES)
+        self.add("spare", **SIZES), self.add("spare2", **SIZES)
         for client in self.clients:
             if client.is_alive:
                 client.shut_down()
@@ -187,6 +240,7 @@ class Scenario(Cluster):
             for client in self.clients
             if client.is_alive and client.closed < len(client.pools)
         ]
+        left += self.jobs.unfinished(head.board) + ["the head is down"] * (not self.head.is_alive)
         left += [f"{id} has no reply" for id in self.raw.open]
         for agent in self.agents.values():
             if agent.is_alive and (agent.leases or agent.machine.cluster.tickets):
@@ -197,6 +251,7 @@ class Scenario(Cluster):
 
     def _check_the_end(self):
         assert not self._unfinished(), self._unfinished()
+        self.jobs.check_the_end(self.head.machine.board, self.disk)
         for client in filter(lambda client: client.is_alive, self.clients):
             for name, future in client.futures.items():
                 if error := future.exception(0):

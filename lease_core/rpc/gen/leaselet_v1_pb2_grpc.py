@@ -84,6 +84,56 @@ class LeaseletStub(object):
                 request_serializer=leaselet__v1__pb2.WhyRequest.SerializeToString,
                 response_deserializer=leaselet__v1__pb2.WhyReply.FromString,
                 _registered_method=True)
+        self.PreviewDrain = channel.unary_unary(
+                '/leaselet.v1.Leaselet/PreviewDrain',
+                request_serializer=leaselet__v1__pb2.PreviewDrainRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.PreviewDrainReply.FromString,
+                _registered_method=True)
+        self.SetQueue = channel.unary_unary(
+                '/leaselet.v1.Leaselet/SetQueue',
+                request_serializer=leaselet__v1__pb2.SetQueueRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.SetQueueReply.FromString,
+                _registered_method=True)
+        self.DeleteQueue = channel.unary_unary(
+                '/leaselet.v1.Leaselet/DeleteQueue',
+                request_serializer=leaselet__v1__pb2.DeleteQueueRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.DeleteQueueReply.FromString,
+                _registered_method=True)
+        self.ListQueues = channel.unary_unary(
+                '/leaselet.v1.Leaselet/ListQueues',
+                request_serializer=leaselet__v1__pb2.ListQueuesRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.ListQueuesReply.FromString,
+                _registered_method=True)
+        self.SubmitJob = channel.unary_unary(
+                '/leaselet.v1.Leaselet/SubmitJob',
+                request_serializer=leaselet__v1__pb2.SubmitJobRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.SubmitJobReply.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/leaselet.v1.Leaselet/ListJobs',
+                request_serializer=leaselet__v1__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.ListJobsReply.FromString,
+                _registered_method=True)
+        self.WaitJob = channel.unary_unary(
+                '/leaselet.v1.Leaselet/WaitJob',
+                request_serializer=leaselet__v1__pb2.WaitJobRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.WaitJobReply.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/leaselet.v1.Leaselet/CancelJob',
+                request_serializer=leaselet__v1__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.CancelJobReply.FromString,
+                _registered_method=True)
+        self.RetryJob = channel.unary_unary(
+                '/leaselet.v1.Leaselet/RetryJob',
+                request_serializer=leaselet__v1__pb2.RetryJobRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.RetryJobReply.FromString,
+                _registered_method=True)
+        self.ReadLogs = channel.unary_unary(
+                '/leaselet.v1.Leaselet/ReadLogs',
+                request_serializer=leaselet__v1__pb2.ReadLogsRequest.SerializeToString,
+                response_deserializer=leaselet__v1__pb2.ReadLogsReply.FromString,
+                _registered_method=True)
 
 
 class LeaseletServicer(object):
@@ -160,7 +210,77 @@ class LeaseletServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Why(self, request, context):
-        """Says in words what a request waits for, or what a lease or a node is doing.
+        """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewDrain(self, request, context):
+        """Where the work on these nodes would go if they were drained now. Changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetQueue(self, request, context):
+        """Makes a queue, or replaces all of its settings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteQueue(self, request, context):
+        """INVALID_ARGUMENT for the default queue, and for one that has work. Succeeds for an unknown one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListQueues(self, request, context):
+        """The queues, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SubmitJob(self, request, context):
+        """Replies once the job is stored. ABORTED means that it could not be, and will not run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """The live jobs and the latest ended ones, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitJob(self, request, context):
+        """Replies when the job has ended, or with how it stands at the timeout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """What runs gets its signal, and is killed after its grace. The job is CANCELLED once all has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetryJob(self, request, context):
+        """Queues again whatever of the job has failed or was cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLogs(self, request, context):
+        """One page of what the job has printed, in the order in which it reached the head.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -218,6 +338,56 @@ def add_LeaseletServicer_to_server(servicer, server):
                     servicer.Why,
                     request_deserializer=leaselet__v1__pb2.WhyRequest.FromString,
                     response_serializer=leaselet__v1__pb2.WhyReply.SerializeToString,
+            ),
+            'PreviewDrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewDrain,
+                    request_deserializer=leaselet__v1__pb2.PreviewDrainRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.PreviewDrainReply.SerializeToString,
+            ),
+            'SetQueue': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetQueue,
+                    request_deserializer=leaselet__v1__pb2.SetQueueRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.SetQueueReply.SerializeToString,
+            ),
+            'DeleteQueue': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteQueue,
+                    request_deserializer=leaselet__v1__pb2.DeleteQueueRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.DeleteQueueReply.SerializeToString,
+            ),
+            'ListQueues': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListQueues,
+                    request_deserializer=leaselet__v1__pb2.ListQueuesRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.ListQueuesReply.SerializeToString,
+            ),
+            'SubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=leaselet__v1__pb2.SubmitJobRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.SubmitJobReply.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=leaselet__v1__pb2.ListJobsRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.ListJobsReply.SerializeToString,
+            ),
+            'WaitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitJob,
+                    request_deserializer=leaselet__v1__pb2.WaitJobRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.WaitJobReply.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=leaselet__v1__pb2.CancelJobRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.CancelJobReply.SerializeToString,
+            ),
+            'RetryJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryJob,
+                    request_deserializer=leaselet__v1__pb2.RetryJobRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.RetryJobReply.SerializeToString,
+            ),
+            'ReadLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadLogs,
+                    request_deserializer=leaselet__v1__pb2.ReadLogsRequest.FromString,
+                    response_serializer=leaselet__v1__pb2.ReadLogsReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -490,6 +660,276 @@ class Leaselet(object):
             '/leaselet.v1.Leaselet/Why',
             leaselet__v1__pb2.WhyRequest.SerializeToString,
             leaselet__v1__pb2.WhyReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewDrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/PreviewDrain',
+            leaselet__v1__pb2.PreviewDrainRequest.SerializeToString,
+            leaselet__v1__pb2.PreviewDrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetQueue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/SetQueue',
+            leaselet__v1__pb2.SetQueueRequest.SerializeToString,
+            leaselet__v1__pb2.SetQueueReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteQueue(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/DeleteQueue',
+            leaselet__v1__pb2.DeleteQueueRequest.SerializeToString,
+            leaselet__v1__pb2.DeleteQueueReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListQueues(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/ListQueues',
+            leaselet__v1__pb2.ListQueuesRequest.SerializeToString,
+            leaselet__v1__pb2.ListQueuesReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/SubmitJob',
+            leaselet__v1__pb2.SubmitJobRequest.SerializeToString,
+            leaselet__v1__pb2.SubmitJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/ListJobs',
+            leaselet__v1__pb2.ListJobsRequest.SerializeToString,
+            leaselet__v1__pb2.ListJobsReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/WaitJob',
+            leaselet__v1__pb2.WaitJobRequest.SerializeToString,
+            leaselet__v1__pb2.WaitJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/CancelJob',
+            leaselet__v1__pb2.CancelJobRequest.SerializeToString,
+            leaselet__v1__pb2.CancelJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/RetryJob',
+            leaselet__v1__pb2.RetryJobRequest.SerializeToString,
+            leaselet__v1__pb2.RetryJobReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.v1.Leaselet/ReadLogs',
+            leaselet__v1__pb2.ReadLogsRequest.SerializeToString,
+            leaselet__v1__pb2.ReadLogsReply.FromString,
             options,
             channel_credentials,
             insecure,

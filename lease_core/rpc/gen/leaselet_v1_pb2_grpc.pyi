@@ -20,10 +20,10 @@ at the same address or at another of the cluster's. The other status codes are:
 
   UNAUTHENTICATED      the token is missing or wrong
   INVALID_ARGUMENT     a field is malformed; the details name it
-  NOT_FOUND            no such node or lease
+  NOT_FOUND            no such node, lease, job or queue
   FAILED_PRECONDITION  an idle drain was refused
   RESOURCE_EXHAUSTED   a field is past one of the cluster's limits
-  ABORTED              a drain, cordon or uncordon is in force, but the head could not store it
+  ABORTED              the head could not store it; any order but SubmitJob is in force all the same
 
 Off loopback, listeners use TLS. Trust the CA that `leaselet ca` prints, and expect the server name
 "leaselet", unless the cluster was given certificates of its own.
@@ -88,7 +88,27 @@ class LeaseletStub:
     ListLeases: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListLeasesRequest, _leaselet_v1_pb2.ListLeasesReply]
     """The live leases and waiting requests, oldest first."""
     Why: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WhyRequest, _leaselet_v1_pb2.WhyReply]
-    """Says in words what a request waits for, or what a lease or a node is doing."""
+    """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing."""
+    PreviewDrain: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.PreviewDrainRequest, _leaselet_v1_pb2.PreviewDrainReply]
+    """Where the work on these nodes would go if they were drained now. Changes nothing."""
+    SetQueue: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.SetQueueRequest, _leaselet_v1_pb2.SetQueueReply]
+    """Makes a queue, or replaces all of its settings."""
+    DeleteQueue: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.DeleteQueueRequest, _leaselet_v1_pb2.DeleteQueueReply]
+    """INVALID_ARGUMENT for the default queue, and for one that has work. Succeeds for an unknown one."""
+    ListQueues: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListQueuesRequest, _leaselet_v1_pb2.ListQueuesReply]
+    """The queues, oldest first."""
+    SubmitJob: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.SubmitJobRequest, _leaselet_v1_pb2.SubmitJobReply]
+    """Replies once the job is stored. ABORTED means that it could not be, and will not run."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListJobsRequest, _leaselet_v1_pb2.ListJobsReply]
+    """The live jobs and the latest ended ones, oldest first."""
+    WaitJob: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WaitJobRequest, _leaselet_v1_pb2.WaitJobReply]
+    """Replies when the job has ended, or with how it stands at the timeout."""
+    CancelJob: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.CancelJobRequest, _leaselet_v1_pb2.CancelJobReply]
+    """What runs gets its signal, and is killed after its grace. The job is CANCELLED once all has ended."""
+    RetryJob: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.RetryJobRequest, _leaselet_v1_pb2.RetryJobReply]
+    """Queues again whatever of the job has failed or was cancelled."""
+    ReadLogs: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ReadLogsRequest, _leaselet_v1_pb2.ReadLogsReply]
+    """One page of what the job has printed, in the order in which it reached the head."""
 
 @_typing.type_check_only
 class LeaseletAsyncStub(LeaseletStub):
@@ -122,7 +142,27 @@ class LeaseletAsyncStub(LeaseletStub):
     ListLeases: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListLeasesRequest, _leaselet_v1_pb2.ListLeasesReply]  # type: ignore[assignment]
     """The live leases and waiting requests, oldest first."""
     Why: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WhyRequest, _leaselet_v1_pb2.WhyReply]  # type: ignore[assignment]
-    """Says in words what a request waits for, or what a lease or a node is doing."""
+    """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing."""
+    PreviewDrain: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.PreviewDrainRequest, _leaselet_v1_pb2.PreviewDrainReply]  # type: ignore[assignment]
+    """Where the work on these nodes would go if they were drained now. Changes nothing."""
+    SetQueue: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.SetQueueRequest, _leaselet_v1_pb2.SetQueueReply]  # type: ignore[assignment]
+    """Makes a queue, or replaces all of its settings."""
+    DeleteQueue: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.DeleteQueueRequest, _leaselet_v1_pb2.DeleteQueueReply]  # type: ignore[assignment]
+    """INVALID_ARGUMENT for the default queue, and for one that has work. Succeeds for an unknown one."""
+    ListQueues: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListQueuesRequest, _leaselet_v1_pb2.ListQueuesReply]  # type: ignore[assignment]
+    """The queues, oldest first."""
+    SubmitJob: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.SubmitJobRequest, _leaselet_v1_pb2.SubmitJobReply]  # type: ignore[assignment]
+    """Replies once the job is stored. ABORTED means that it could not be, and will not run."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListJobsRequest, _leaselet_v1_pb2.ListJobsReply]  # type: ignore[assignment]
+    """The live jobs and the latest ended ones, oldest first."""
+    WaitJob: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WaitJobRequest, _leaselet_v1_pb2.WaitJobReply]  # type: ignore[assignment]
+    """Replies when the job has ended, or with how it stands at the timeout."""
+    CancelJob: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.CancelJobRequest, _leaselet_v1_pb2.CancelJobReply]  # type: ignore[assignment]
+    """What runs gets its signal, and is killed after its grace. The job is CANCELLED once all has ended."""
+    RetryJob: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.RetryJobRequest, _leaselet_v1_pb2.RetryJobReply]  # type: ignore[assignment]
+    """Queues again whatever of the job has failed or was cancelled."""
+    ReadLogs: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ReadLogsRequest, _leaselet_v1_pb2.ReadLogsReply]  # type: ignore[assignment]
+    """One page of what the job has printed, in the order in which it reached the head."""
 
 class LeaseletServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -213,6 +253,86 @@ class LeaseletServicer(metaclass=_abc_1.ABCMeta):
         request: _leaselet_v1_pb2.WhyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_leaselet_v1_pb2.WhyReply, _abc.Awaitable[_leaselet_v1_pb2.WhyReply]]:
-        """Says in words what a request waits for, or what a lease or a node is doing."""
+        """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing."""
+
+    @_abc_1.abstractmethod
+    def PreviewDrain(
+        self,
+        request: _leaselet_v1_pb2.PreviewDrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.PreviewDrainReply, _abc.Awaitable[_leaselet_v1_pb2.PreviewDrainReply]]:
+        """Where the work on these nodes would go if they were drained now. Changes nothing."""
+
+    @_abc_1.abstractmethod
+    def SetQueue(
+        self,
+        request: _leaselet_v1_pb2.SetQueueRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.SetQueueReply, _abc.Awaitable[_leaselet_v1_pb2.SetQueueReply]]:
+        """Makes a queue, or replaces all of its settings."""
+
+    @_abc_1.abstractmethod
+    def DeleteQueue(
+        self,
+        request: _leaselet_v1_pb2.DeleteQueueRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.DeleteQueueReply, _abc.Awaitable[_leaselet_v1_pb2.DeleteQueueReply]]:
+        """INVALID_ARGUMENT for the default queue, and for one that has work. Succeeds for an unknown one."""
+
+    @_abc_1.abstractmethod
+    def ListQueues(
+        self,
+        request: _leaselet_v1_pb2.ListQueuesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.ListQueuesReply, _abc.Awaitable[_leaselet_v1_pb2.ListQueuesReply]]:
+        """The queues, oldest first."""
+
+    @_abc_1.abstractmethod
+    def SubmitJob(
+        self,
+        request: _leaselet_v1_pb2.SubmitJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.SubmitJobReply, _abc.Awaitable[_leaselet_v1_pb2.SubmitJobReply]]:
+        """Replies once the job is stored. ABORTED means that it could not be, and will not run."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _leaselet_v1_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.ListJobsReply, _abc.Awaitable[_leaselet_v1_pb2.ListJobsReply]]:
+        """The live jobs and the latest ended ones, oldest first."""
+
+    @_abc_1.abstractmethod
+    def WaitJob(
+        self,
+        request: _leaselet_v1_pb2.WaitJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.WaitJobReply, _abc.Awaitable[_leaselet_v1_pb2.WaitJobReply]]:
+        """Replies when the job has ended, or with how it stands at the timeout."""
+
+    @_abc_1.abstractmethod
+    def CancelJob(
+        self,
+        request: _leaselet_v1_pb2.CancelJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.CancelJobReply, _abc.Awaitable[_leaselet_v1_pb2.CancelJobReply]]:
+        """What runs gets its signal, and is killed after its grace. The job is CANCELLED once all has ended."""
+
+    @_abc_1.abstractmethod
+    def RetryJob(
+        self,
+        request: _leaselet_v1_pb2.RetryJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.RetryJobReply, _abc.Awaitable[_leaselet_v1_pb2.RetryJobReply]]:
+        """Queues again whatever of the job has failed or was cancelled."""
+
+    @_abc_1.abstractmethod
+    def ReadLogs(
+        self,
+        request: _leaselet_v1_pb2.ReadLogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_v1_pb2.ReadLogsReply, _abc.Awaitable[_leaselet_v1_pb2.ReadLogsReply]]:
+        """One page of what the job has printed, in the order in which it reached the head."""
 
 def add_LeaseletServicer_to_server(servicer: LeaseletServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,66 @@
+"""Decides which nodes a gang's ranks go on."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from cluster_mgr.view import NodeView, View
+from lease_core.jobs import Gang, Layout
+from lease_core.leases import Shape
+
+# A node, and how many more ranks it could take. Of equals, the earlier is chosen.
+Offer = tuple[NodeView, int]
+ALONE = Gang(1, 1)
+
+
+def with_room(view: View, shape: Shape) -> list[Offer]:
+    """The nodes that have room now, in the order of the shape's strategy."""
+    names = [shape.node] if shape.node else [name for _, name in view.candidates(shape).ranked]
+    return [(node, node.room.times(shape.demand)) for name in names if (node := view.available(shape, name))]
+
+
+def in_use(view: View, shape: Shape) -> list[NodeView]:
+    """The nodes that fit the shape and take grants, full or not."""
+    return [node for name in sorted(view.feasible(shape)) if view.takes_grants(node := view.nodes[name])]
+
+
+def could_ever_fit(view: View, shape: Shape, gang: Gang) -> bool:
+    nodes = (view.nodes[name] for name in view.feasible(shape))
+    return bool(lay_out(gang, gang.minimum, [(node, node.spec.total.times(shape.demand)) for node in nodes]))
+
+
+def bundle(gang: Gang) -> int:
+    """How many of the gang's first ranks must find room on one node together."""
+    return gang.minimum if gang.layout is Layout.STRICT_PACK else gang.per_node
+
+
+def lay_out(gang: Gang, count: int, offers: Sequence[Offer], placed: Iterable[NodeView] = ()) -> list[NodeView]:
+    """A node for each of `count` more ranks, beside those `placed`. Empty unless all of them fit."""
+    used = Counter(placed)
+    if gang.layout is Layout.STRICT_SPREAD:
+        fresh = [node for node, most in offers if most >= gang.per_node and node not in used]
+        chosen = [node for node in fresh[: count // gang.per_node] for _ in range(gang.per_node)]
+    elif gang.layout is Layout.SPREAD:
+        chosen = _spread(count, offers, used)
+    else:
+        # Roomy enough for the ranks above the minimum too, which follow.
+        to_come = gang.size - used.total()
+        roomiest = sorted(offers, key=lambda offer: (offer[0] not in used, -min(offer[1], to_come)))
+        if gang.layout is Layout.STRICT_PACK:
+            roomiest = [offer for offer in roomiest[:1] if not used or offer[0] in used]
+        chosen = []
+        for node, most in roomiest:
+            chosen += [node] * min(most, count - len(chosen))
+    return chosen if len(chosen) == count else []
+
+
+def _spread(count: int, offers: Sequence[Offer], used: Counter[NodeView]) -> list[NodeView]:
+    turns = [(used[node], place, most) for place, (node, most) in enumerate(offers) if most]
+    heapq.heapify(turns)
+    chosen: list[NodeView] = []
+    while turns and len(chosen) < count:
+        ranks, place, most = heapq.heappop(turns)
+        chosen.append(offers[place][0])
+        if most > 1:
+            heapq.heappush(turns, (ranks + 1, place, most - 1))
+    return chosen

@@ -1,0 +1,80 @@
+"""An undo log over the head's view and shares, on which placements and evictions are tried."""
+
+from dataclasses import replace
+
+from cluster_mgr.holdings import Holding
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.view import NodeView
+from lease_core.effects import Effect, Send, log
+from lease_core.leases import LeaseRequest
+from lease_core.messages import Recall
+from lease_core.resources import Demand
+
+
+class Plan:
+    """Each step shows at once, to every decision that follows. Plans may be open side by side."""
+
+    def __init__(self, manager: ClusterLeaseManager) -> None:
+        self._manager = manager
+        self._view = manager.view
+        self.allocated: list[tuple[NodeView, str]] = []
+        self._promised: dict[str, list[tuple[NodeView, str]]] = {}
+        # Each with the time that it is given to leave. None: until its running call ends.
+        self.evicted: dict[Holding, float | None] = {}
+
+    def allocate(self, node: NodeView, request: LeaseRequest) -> None:
+        if self._manager.propose(node, request):
+            self.allocated.append((node, request.id))
+
+    def promise(self, node: NodeView, request: LeaseRequest, part: Demand | None = None) -> None:
+        """Holds room that is still to come free, for one more of the request's ranks. With `part`, just that much."""
+        self._view.promises_made += 1
+        # No lease id has a space in it.
+        key = f"promise {self._view.promises_made}"
+        if part is None:
+            self._manager.propose(node, replace(request, id=key))
+        else:
+            self._view.propose(node, key, part)
+        self._promised.setdefault(request.id, []).append((node, key))
+
+    def unpromise(self, request_id: str) -> None:
+        self._withdraw(self._promised.pop(request_id, []))
+
+    def evict(self, holding: Holding, deadline_s: float | None = None) -> None:
+        info = holding.info
+        node = self._view.nodes[info.node]
+        if info.id not in node.leaving:
+            node.leaving[info.id] = info.demand, tuple(map(node.spec.gpu_ids.index, info.gpu_ids))
+            self._view.vacated[node.name] = None
+            self._manager.shares.add(info.account, info.demand, -1)
+            self.evicted[holding] = deadline_s
+
+    def commit(self, claimant: str = "") -> list[Effect]:
+        """Allocations stand until their nodes have answered. Promises and evictions still end with `discard`."""
+        self.allocated = []
+        effects: list[Effect] = []
+        for holding, deadline_s in self.evicted.items():
+            info, holding.recalled = holding.info, True
+            effects.append(Send(self._view.nodes[info.node].link, Recall(info.id, deadline_s)))
+            event = "lease recalled" if deadline_s is None else "lease reclaimed"
+            effects.append(log(event, lease=info.id, node=info.node, claimant=claimant))
+        return effects
+
+    def discard(self) -> None:
+        self._withdraw(self.allocated)
+        for request_id in list(self._promised):
+            self.unpromise(request_id)
+        for holding in self.evicted:
+            node = self._view.nodes[holding.info.node]
+            del node.leaving[holding.info.id]
+            if not node.leaving:
+                del self._view.vacated[node.name]
+            self._manager.shares.add(holding.info.account, holding.info.demand)
+        self.allocated, self.evicted = [], {}
+
+    def _withdraw(self, steps: list[tuple[NodeView, str]]) -> None:
+        by_node: dict[NodeView, list[str]] = {}
+        for node, key in steps:
+            by_node.setdefault(node, []).append(key)
+        for node, keys in by_node.items():
+            self._manager.on_load(node, node.load, keys)

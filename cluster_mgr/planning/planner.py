@@ -1,0 +1,55 @@
+"""The head's pass over its line: promises, the reservation, fair order, backfill, and then taking room back."""
+
+from cluster_mgr.holdings import Holdings
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning.plan import Plan
+from cluster_mgr.planning.promises import Promises
+from cluster_mgr.planning.reservation import Reservation
+from cluster_mgr.planning.starting import Starter
+from cluster_mgr.planning.victims import GangOf, Victims
+from lease_core.effects import Effect
+from lease_core.leases import Instant
+
+_CLAIM_EVERY_S = 0.02
+
+
+class Planner:
+    """What is held for claimants and the gang is in the view only during a pass, as nothing else places."""
+
+    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, gang_of: GangOf) -> None:
+        self._manager = manager
+        self._holdings = holdings
+        self._starter = Starter(manager)
+        self.promises = Promises(manager, holdings, Victims(manager, holdings, gang_of), self._starter)
+        self.reservation = Reservation(manager, self._starter)
+        self._claim_at: Instant = 0.0
+
+    def held_for(self, name: str) -> tuple[str, ...]:
+        claims = [(ticket, promise.nodes) for ticket, promise in self.promises.made.items()]
+        if self.reservation.ticket:
+            claims.append((self.reservation.ticket, self.reservation.nodes))
+        tickets = (ticket for ticket, nodes in claims if any(node.name == name for node in nodes))
+        return tuple(dict.fromkeys(ticket.name or ticket.id for ticket in tickets if ticket in self._manager.line))
+
+    def run(self, now: Instant) -> list[Effect]:
+        manager, line = self._manager, self._manager.line
+        may_claim = now >= self._claim_at and bool(self.promises.made or (line and self._holdings.revocable))
+        if not manager.is_due and not may_claim:
+            return []
+        if len(manager.shares.queues) > 1:
+            manager.shares.divide(line.demand_by_queue())
+        holds = Plan(manager)
+        effects = self.promises.keep(holds, now)
+        promised = set(self.promises.made)
+        effects += self.reservation.keep(holds, promised, now)
+        for is_backfill in (False, True):
+            groups = line.groups(filter(manager.view.has_room, line.shapes))
+            effects += self._starter.serve([g for g in groups if g.is_backfill == is_backfill], now, promised)
+            if not is_backfill:
+                self.reservation.choose(holds, promised)
+                self.reservation.lift(holds)
+        if may_claim:
+            self._claim_at = now + _CLAIM_EVERY_S
+            effects += self.promises.make(holds, self.reservation, now)
+        holds.discard()
+        return effects + manager.end_pass(now)

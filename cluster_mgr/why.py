@@ -1,0 +1,127 @@
+"""Finds what a name stands for, and puts together why it waits or what it is doing."""
+
+from collections import Counter
+
+from cluster_mgr import explain
+from cluster_mgr.holdings import Holdings
+from cluster_mgr.jobs.job import Job
+from cluster_mgr.jobs.window import JobWindow, hold_up
+from cluster_mgr.line import Ticket, group_of
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning.planner import Planner
+from cluster_mgr.queues import Queues
+from cluster_mgr.registry import Registry
+from lease_core.leases import Instant
+from lease_core.names import printable, some
+from lease_core.quantities import format_duration
+
+
+class Explainer:
+    def __init__(
+        self,
+        manager: ClusterLeaseManager,
+        holdings: Holdings,
+        registry: Registry,
+        planner: Planner,
+        queues: Queues,
+        jobs: JobWindow,
+    ) -> None:
+        self._manager = manager
+        self._view = manager.view
+        self._holdings = holdings
+        self._registry = registry
+        self._planner = planner
+        self._queues = queues
+        self._jobs = jobs
+
+    def why(self, name: str, now: Instant) -> str:
+        """Empty if the name is unknown."""
+        if holding := self._holdings.find(name):
+            return explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
+        if ticket := self._manager.tickets.get(name):
+            return self._waiting(ticket, now)
+        if name in self._view.nodes:
+            text = explain.explain_node(self._registry.info(name, now), self._holdings.on_node(name), now)
+            return text + (f" Room is held there for {some(held)}." if (held := self._planner.held_for(name)) else "")
+        if job := self._jobs.find(name):
+            return self._job(job, now)
+        return next((explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == name), "")
+
+    def _job(self, job: Job, now: Instant) -> str:
+        info, lines = self._jobs.info(job, now), []
+        if job.has_ended:
+            code = "" if info.exit_code is None else f", with exit code {info.exit_code}"
+            return printable(f"{job.id} has ended as {info.state}{code}{info.reason and ': '}{info.reason}.")
+        if info.nodes:
+            attempt = "" if info.items else f", in attempt {info.attempts}"
+            lines.append(f"{job.id} is running on {some(info.nodes)}{attempt}.")
+        if items := info.items:
+            ended = f"{items.succeeded:,} have succeeded and {items.failed:,} have failed"
+            lines.append(f"Of {items.total:,} items, {items.running:,} run, {ended}.")
+        elif job.progress.reason:
+            lines.append(
+                printable(f"{'It is stopping' if job.progress.halted_as else 'Last time'}: {job.progress.reason}.")
+            )
+        for name in info.nodes:
+            if drain := self._registry.info(name, now).drain:
+                lines.append(f"{name} is draining{explain.deadline(drain)}.")
+        if job.ticket:
+            lines.append(self._waiting(job.ticket, now))
+        elif cause := hold_up(job):
+            lines.append(f"{job.id}: {cause}.")
+        return "\n".join(lines)
+
+    def _waiting(self, ticket: Ticket, now: Instant) -> str:
+        request, group, view = ticket.request, group_of(ticket), self._view
+        lines = [
+            f"{ticket.name or ticket.id} has waited {format_duration(now - ticket.since)} for {explain.wanted(group)}."
+        ]
+        if placed_on := view.by_link.get(ticket.sent_to):
+            return f"{lines[0]} It has just been placed on {placed_on.name}."
+        if impossible := explain.explain_impossible(group, self._manager):
+            lines.append(f"It cannot run: {impossible}.")
+            if request.infeasible_after_s is not None:
+                left_s = max(0.0, ticket.since + request.infeasible_after_s - now)
+                lines.append(f"It fails in {format_duration(left_s)} unless that changes.")
+            return "\n".join(lines)
+        if barrier := explain.explain_barrier(group, self._manager.shares):
+            lines.append(f"It may not start yet: {barrier}.")
+        obstacles: dict[str, list[str]] = {}
+        for name, node in sorted(view.nodes.items()):
+            if group.shape.node in ("", name):
+                others = [other for other in self._planner.held_for(name) if other != (ticket.name or ticket.id)]
+                obstacles.setdefault(explain.obstacle(group, node, view, others), []).append(name)
+        lines += [f"  {some(names)}: {printable(obstacle)}" for obstacle, names in obstacles.items()]
+        return "\n".join([*lines, *self._rivalry(ticket)])
+
+    def _rivalry(self, ticket: Ticket) -> list[str]:
+        shape, account, lines = ticket.request.shape, ticket.request.account, []
+        there = (held for name in self._view.feasible(shape) for held in self._holdings.on_node(name))
+        if holders := Counter(explain.who(held.info.account) for held in there):
+            ranked = sorted(holders.items(), key=lambda pair: (-pair[1], pair[0]))
+            lines.append("Leases there: " + some(f"{count} held by {who}" for who, count in ranked) + ".")
+        taken = self._planner.promises.taken_for(ticket)
+        for is_recall, words in (
+            (True, "Recalled for it, and finishing a call"),
+            (False, "Revoked for it, and in their grace"),
+        ):
+            names = [
+                f"{h.info.id} on {h.info.node}" for h, within_s in taken.items() if (within_s is None) == is_recall
+            ]
+            if names:
+                lines.append(f"{words}: {some(names)}.")
+        reservation = self._planner.reservation
+        if reservation.ticket is ticket and reservation.nodes:
+            lines.append(
+                f"Room is reserved for it on {some(dict.fromkeys(n.name for n in reservation.nodes))} as it comes free."
+            )
+        if len(self._manager.shares.queues) > 1:
+            lines += [explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == account.queue]
+        if account.best_effort:
+            lines.append("It is best-effort, so it gets only room that nothing else can use.")
+        rivals = [other.request.account for other in self._manager.line.with_shape(shape) if other is not ticket]
+        if rivals:
+            above = sum(other.queue == account.queue and other.priority > account.priority for other in rivals)
+            order = f"{above} of them at a higher priority" if above else "whoever holds least goes first"
+            lines.append(f"{len(rivals)} more like it {'waits' if len(rivals) == 1 else 'wait'}; {order}.")
+        return lines

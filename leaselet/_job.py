@@ -1,0 +1,93 @@
+"""A handle on a job."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
+
+from lease_core.errors import ClusterUnavailable
+from lease_core.jobs import ENDED, LogChunk
+from lease_core.quantities import check_count, format_size, parse_duration
+from leaselet._control import Control
+from leaselet._records import JobRecord
+
+_T = TypeVar("_T")
+
+_LONG_POLL_S = 15.0
+_FOLLOW_EVERY_S = 0.2
+
+
+class Job:
+    """Comes from `Client.submit_job` or `Client.job`. The job itself goes on without it."""
+
+    def __init__(self, control: Control, job_id: str) -> None:
+        self.id: str = job_id
+        self._control = control
+
+    def status(self) -> JobRecord:
+        return self._control.wait_job(self.id, 0)
+
+    def wait(self, timeout: float | str | None = None) -> JobRecord:
+        """Its final record, or `TimeoutError`. It waits out a head that is down."""
+        timeout_s = math.inf if timeout is None else parse_duration("timeout", timeout)
+        until = time.monotonic() + timeout_s
+
+        def poll() -> JobRecord:
+            return self._control.wait_job(self.id, max(0.0, min(_LONG_POLL_S, until - time.monotonic())))
+
+        while (record := patiently(self._control, poll, until)) is None or record.state not in ENDED:
+            if time.monotonic() >= until:
+                raise TimeoutError(f"{self.id} has not ended within {timeout_s:g} s")
+        return record
+
+    def logs(self, *, item: int | None = None, rank: int | None = None) -> str:
+        """What it has printed so far, on both streams and in every attempt; or just one item or rank of it."""
+        return b"".join(c.payload for c in read_logs(self._control, self.id, item, rank)).decode(errors="replace")
+
+    def cancel(self, *, now: bool = False) -> JobRecord:
+        """What runs gets its signal and its grace, or with `now` is killed. `wait` returns once all has ended."""
+        return self._control.cancel_job(self.id, now)
+
+    def retry(self) -> JobRecord:
+        """Queues again whatever of it has failed or was cancelled."""
+        return self._control.retry_job(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+
+def patiently(control: Control, call: Callable[[], _T], until: float = math.inf) -> _T | None:
+    """Repeats a call for as long as the cluster is unreachable. None if that lasts until then."""
+    while True:
+        try:
+            return call()
+        except ClusterUnavailable:
+            if control.is_closed:
+                raise
+            if time.monotonic() >= until:
+                return None
+            time.sleep(_FOLLOW_EVERY_S)
+
+
+def read_logs(
+    control: Control, job_id: str, item: int | None, rank: int | None, follows: bool = False
+) -> Iterator[LogChunk]:
+    """With a line of its own wherever output was rotated away."""
+    item, rank = (
+        None if n is None else check_count(what, n, most=2**62) for what, n in (("item", item), ("rank", rank))
+    )
+    ends: dict[tuple[int, int, int], int] = {}
+    page = control.read_logs(job_id, 0, item, rank)
+    while page.chunks or (follows and not page.has_ended):
+        for chunk in page.chunks:
+            source = chunk.item, chunk.attempt, chunk.rank
+            if (missing_bytes := chunk.offset - ends.get(source, 0)) > 0:
+                note = f"[leaselet: {format_size(missing_bytes)} of output was dropped here]\n"
+                yield LogChunk(*source, chunk.offset, True, note.encode())
+            ends[source] = chunk.offset + len(chunk.payload)
+            yield chunk
+        if not page.chunks:
+            time.sleep(_FOLLOW_EVERY_S)
+        read = partial(control.read_logs, job_id, page.cursor, item, rank)
+        page = (patiently(control, read) if follows else None) or read()

@@ -1,0 +1,259 @@
+"""Joins this terminal to a job. The head says where it runs; streams and signals go straight to its nodes."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import termios
+import threading
+import tty
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from types import FrameType
+
+from lease_core import messages as m
+from lease_core.errors import ClusterUnavailable, LeaseletError
+from lease_core.jobs import ENDED, EXIT_SIGNAL, RankInfo
+from lease_core.names import printable
+from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from leaselet._control import Control
+from leaselet._job import patiently
+from leaselet._link import StreamLink
+from leaselet._records import JobRecord
+from leaselet.cli.stdin import Stdin
+
+# Each poll also tells the head that this client lives.
+_POLL_S = 2.0
+_INPUT_WINDOW = 8
+_HANG_UP_S = 1.0
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Interrupted(Exception):
+    """Before the command had started, or with the head down. Has the exit code."""
+
+
+class _Attempt:
+    def __init__(self, ranks: tuple[RankInfo, ...]) -> None:
+        self.ranks = ranks
+        self.links: dict[str, StreamLink] = {}
+        self.started: set[str] = set()
+        self.input_room = threading.Semaphore(_INPUT_WINDOW)
+        # Once it is over: the links that may have output still on its way.
+        self.unflushed: set[StreamLink] | None = None
+        self.lost: set[StreamLink] = set()
+
+
+class Attachment:
+    """All but output and input is handled by the main thread, one event at a time."""
+
+    def __init__(self, control: Control, has_terminal: bool) -> None:
+        self._control = control
+        self._has_terminal = has_terminal
+        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._stdin = Stdin()
+        self._printing = threading.Lock()
+        self._undo = contextlib.ExitStack()
+        self._attempt = _Attempt(())
+        self._attempts = [self._attempt]
+        self._job_id = ""
+        self._record: JobRecord | None = None
+        self._said = ""
+        self._has_head = True
+        self._interrupts = 0
+
+    def run(self, request: pb.SubmitJobRequest) -> JobRecord:
+        """Gives the job's final record, once all its output has been written."""
+        self._job_id = self._control.submit_job(request).id
+        with self._undo:
+            self._undo.callback(self._hang_up)
+            for number in (*_ENDING, *_PASSED_ON, signal.SIGWINCH):
+                # Such as under nohup.
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    self._undo.callback(signal.signal, number, signal.signal(number, self._post_signal))
+            # Or reading the terminal from the background would stop this process, and so end the job.
+            signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+            threading.Thread(target=self._poll, daemon=True).start()
+            while self._record is None or any(attempt.unflushed for attempt in self._attempts):
+                self._events.get()()
+        return self._record
+
+    # Other threads
+
+    def _post_signal(self, number: int, _: FrameType | None) -> None:
+        self._events.put(partial(self._on_signal, signal.Signals(number)))
+
+    def _poll(self) -> None:
+        known = ""
+
+        def ask() -> tuple[JobRecord, tuple[RankInfo, ...]]:
+            try:
+                return self._control.watch_job(self._job_id, _POLL_S, known)
+            except ClusterUnavailable as error:
+                self._events.put(partial(self._on_no_head, error))
+                raise
+
+        try:
+            while news := patiently(self._control, ask):
+                record, ranks = news
+                known = ranks[0].lease_id if ranks else ""
+                self._events.put(partial(self._on_news, record, ranks))
+                if record.state in ENDED:
+                    return
+        except Exception as error:
+            self._events.put(partial(_raise, error))
+
+    def _on_messages(self, attempt: _Attempt, link: StreamLink, messages: list[m.Message]) -> None:
+        for message in messages:
+            if isinstance(message, m.Output):
+                self._write(message)
+            elif isinstance(message, m.InputTaken):
+                attempt.input_room.release()
+            elif isinstance(message, m.Claimed):
+                self._events.put(partial(self._on_started, attempt, link, message.lease_id))
+            elif isinstance(message, (m.Status, m.Goodbye, m.Refused)):
+                self._events.put(partial(self._on_link_done, attempt, link, None))
+
+    def _write(self, output: m.Output) -> None:
+        fd, data = 2 if output.stderr else 1, memoryview(output.payload)
+        with self._printing:
+            while data:
+                try:
+                    data = data[os.write(fd, data) :]
+                except BlockingIOError:
+                    select.select([], [fd], [])
+                except BrokenPipeError:
+                    self._events.put(partial(self._signal_ranks, "PIPE"))
+                    return
+                except OSError as error:
+                    self._events.put(partial(_raise, LeaseletError(f"cannot write the output: {error.strerror}")))
+                    return
+
+    def _feed(self, attempt: _Attempt, link: StreamLink, offset: int) -> None:
+        data = b" "
+        while data and attempt.input_room.acquire() and attempt.unflushed is None:
+            data = self._stdin.read_at(offset)
+            offset += len(data)
+            link.put(m.Input(attempt.ranks[0].lease_id, data))
+
+    # Events
+
+    def _on_news(self, record: JobRecord, ranks: tuple[RankInfo, ...]) -> None:
+        self._has_head, is_new = True, ranks != self._attempt.ranks
+        if is_new:
+            self._flush(self._attempt)
+            if self._attempt.started and record.state not in ENDED:
+                self._begin_again(record)
+            self._attempt = _Attempt(ranks)
+            self._attempts.append(self._attempt)
+            self._attach(self._attempt)
+        if record.state in ENDED:
+            self._record = record
+        elif record.state == "queued" and not is_new and not self._said:
+            self._say(f"{record.id} is queued: {record.reason}. See `leaselet why {record.id}`")
+
+    def _begin_again(self, record: JobRecord) -> None:
+        if self._interrupts:
+            self._abandon(EXIT_SIGNAL + signal.SIGINT)
+        self._say(f"{record.id} will start again: {record.reason}")
+
+    def _on_no_head(self, error: ClusterUnavailable) -> None:
+        if self._has_head:
+            self._has_head = False
+            self._say(f"{error}; {self._job_id} goes on")
+
+    def _on_started(self, attempt: _Attempt, link: StreamLink, lease_id: str) -> None:
+        attempt.started.add(lease_id)
+        if lease_id != attempt.ranks[0].lease_id or attempt.unflushed is not None:
+            return
+        if (offset := self._stdin.start_of_attempt()) is None:
+            self._control.cancel_job(self._job_id, now=True)
+            raise LeaseletError(f"{self._job_id} cannot start again, as its input was too large to keep; use a file")
+        if self._has_terminal and os.isatty(0):
+            self._undo.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSANOW)
+        threading.Thread(target=self._feed, args=(attempt, link, offset), daemon=True).start()
+
+    def _on_link_done(self, attempt: _Attempt, link: StreamLink, why: m.Refused | None) -> None:
+        if link not in attempt.lost:
+            attempt.lost.add(link)
+            link.close()
+            if why and attempt.unflushed is None and not attempt.started:
+                self._say(f"{why.message}; `run` must be able to reach the job's nodes")
+        if attempt.unflushed:
+            attempt.unflushed.discard(link)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if number is signal.SIGWINCH:
+            self._send_size(self._attempt)
+            return
+        self._interrupts += number in _ENDING
+        if number in _ENDING and not self._attempt.started:
+            self._abandon(EXIT_SIGNAL + number)
+        if number in _PASSED_ON or self._interrupts == 1:
+            self._signal_ranks(number.name.removeprefix("SIG"))
+            return
+        self._signal_ranks("KILL")
+        if self._interrupts > 2 or not self._has_head:
+            # The nodes kill the job when this client goes.
+            raise Interrupted(EXIT_SIGNAL + signal.SIGKILL)
+
+    # Steps
+
+    def _attach(self, attempt: _Attempt) -> None:
+        def on_lost(link: StreamLink, why: m.Refused) -> None:
+            self._events.put(partial(self._on_link_done, attempt, link, why))
+
+        for address in dict.fromkeys(rank.address for rank in attempt.ranks):
+            attempt.links[address] = StreamLink(
+                address, self._control.security, partial(self._on_messages, attempt), on_lost
+            )
+            attempt.links[address].start()
+        self._send_size(attempt)
+        for rank in attempt.ranks:
+            attempt.links[rank.address].put(m.Attach(rank.lease_id))
+
+    def _flush(self, attempt: _Attempt) -> None:
+        """A node's answer to a poll comes after all the output that it had."""
+        attempt.unflushed = set(attempt.links.values()) - attempt.lost
+        attempt.input_room.release()
+        for link in attempt.unflushed:
+            link.put(m.Poll())
+
+    def _send_size(self, attempt: _Attempt) -> None:
+        if self._has_terminal and attempt.ranks and (fd := next(filter(os.isatty, (0, 1, 2)), None)) is not None:
+            rank = attempt.ranks[0]
+            attempt.links[rank.address].put(m.Resize(rank.lease_id, *termios.tcgetwinsize(fd)))
+
+    def _signal_ranks(self, name: str) -> None:
+        for rank in self._attempt.ranks:
+            self._attempt.links[rank.address].put(m.Signal(rank.lease_id, name))
+
+    def _abandon(self, exit_code: int) -> None:
+        with contextlib.suppress(ClusterUnavailable):
+            self._control.cancel_job(self._job_id, now=True)
+        raise Interrupted(exit_code)
+
+    def _hang_up(self) -> None:
+        links = [link for attempt in self._attempts for link in attempt.links.values()]
+        for link in links:
+            link.close()
+        for link in links:
+            link.join(_HANG_UP_S / len(links))
+
+    def _say(self, text: str) -> None:
+        self._said = text
+        with contextlib.suppress(OSError):
+            print(
+                f"leaselet: {printable(text)}.",
+                end="\r\n" if sys.stderr.isatty() else "\n",
+                file=sys.stderr,
+                flush=True,
+            )
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,147 @@
+"""Commands about jobs that exist: jobs, logs, wait, cancel and retry."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.jobs import ENDED, EXIT_OWN_FAILURE, JobState
+from lease_core.names import printable, some
+from lease_core.quantities import format_duration, parse_duration
+from leaselet.cli.common import ExitsAsItsJob, json_option, with_cluster
+from leaselet.cli.tables import print_json, print_table
+
+if TYPE_CHECKING:
+    from leaselet._control import Control
+    from leaselet._records import JobRecord
+
+_SHOWN_ENDED = 20
+_jobs_argument = click.argument("ids", metavar="JOB...", nargs=-1, required=True)
+
+
+def exit_code_of(record: JobRecord) -> int:
+    if record.state == "cancelled":
+        return record.exit_code or 1
+    return EXIT_OWN_FAILURE if record.exit_code is None else record.exit_code
+
+
+@click.command()
+@click.argument("ids", metavar="[JOB]...", nargs=-1)
+@click.option("--user", help="Only this user's.")
+@click.option("-q", "--queue", help="Only this queue's.")
+@click.option("--state", type=click.Choice([state.value for state in JobState]), help="Only those in this state.")
+@click.option("-a", "--all", "shows_all", is_flag=True, help=f"In the table, more than {_SHOWN_ENDED} ended ones.")
+@json_option
+@with_cluster
+def jobs(control: Control, ids: tuple[str, ...], shows_all: bool, as_json: bool, **wanted: str | None) -> None:
+    """List the jobs."""
+    records = [control.wait_job(job_id, 0) for job_id in ids] if ids else control.jobs()
+    records = [job for job in records if all(value in (None, getattr(job, name)) for name, value in wanted.items())]
+    if as_json:
+        print_json(records)
+        return
+    hidden = set() if shows_all or ids else set([job.id for job in records if job.state in ENDED][:-_SHOWN_ENDED])
+    if not records:
+        click.echo("No jobs.")
+        return
+    headings = ["ID", "NAME", "USER", "QUEUE", "STATE", "ITEMS", "EXIT", "ATTEMPTS", "AGE", "NODES", "REASON"]
+    print_table(headings, [_row(job) for job in records if job.id not in hidden])
+    if hidden:
+        click.echo(f"{len(hidden):,} older ones have ended; --all shows them.", err=True)
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
+@click.option("--item", type=int, help="Only this index of an array.")
+@click.option("--rank", type=int, help="Only this rank of a gang.")
+@click.option("--prefix", is_flag=True, help="Start each line with its item, attempt and rank.")
+@with_cluster
+def logs(control: Control, job_id: str, follow: bool, item: int | None, rank: int | None, prefix: bool) -> None:
+    """Print what a job has printed, on both streams and in every attempt."""
+    from leaselet._job import read_logs
+
+    out, unfinished = sys.stdout.buffer, b""
+    item_label = "item {0.item} " if prefix and control.wait_job(job_id, 0).items else ""
+    for chunk in read_logs(control, job_id, item, rank, follow):
+        label = ("[" + item_label + "attempt {0.attempt} rank {0.rank}] ").format(chunk).encode()
+        for line in chunk.payload.splitlines(keepends=True) if prefix else [chunk.payload]:
+            if prefix and label != unfinished:
+                out.write(b"\n" * bool(unfinished) + label)
+            out.write(line)
+            unfinished = b"" if line.endswith((b"\n", b"\r")) else label
+        out.flush()
+
+
+@click.command(cls=ExitsAsItsJob)
+@_jobs_argument
+@click.option("--timeout", metavar="DURATION", help="Give up after this long, with exit code 125.")
+@with_cluster
+def wait(control: Control, ids: tuple[str, ...], timeout: str | None) -> None:
+    """Wait for jobs to end, and exit as the first that failed did."""
+    from leaselet._job import Job
+
+    until = None if timeout is None else time.monotonic() + parse_duration("--timeout", timeout)
+    codes = []
+    for job_id in _checked(control, ids):
+        try:
+            record = Job(control, job_id).wait(None if until is None else max(0.0, until - time.monotonic()))
+        except TimeoutError:
+            raise TimeoutError(f"{job_id} has not ended within {timeout}") from None
+        codes.append(exit_code_of(record))
+        if codes[-1]:
+            click.echo(printable(f"{record.id} {record.state}: {record.reason}."), err=True)
+    raise click.exceptions.Exit(next(filter(None, codes), 0))
+
+
+@click.command()
+@_jobs_argument
+@click.option("--now", is_flag=True, help="Kill what runs, without its signal and grace.")
+@with_cluster
+def cancel(control: Control, ids: tuple[str, ...], now: bool) -> None:
+    """Cancel jobs. What runs gets its signal, and is killed after its grace."""
+    for job_id in _checked(control, ids):
+        state = control.cancel_job(job_id, now).state
+        words = "is cancelled" if state == "cancelled" else f"had already {state}" if state in ENDED else "is stopping"
+        click.echo(f"{job_id} {words}")
+
+
+@click.command()
+@_jobs_argument
+@with_cluster
+def retry(control: Control, ids: tuple[str, ...]) -> None:
+    """Run a failed or cancelled job again; of an array, only the items that did not succeed."""
+    for job_id in _checked(control, ids):
+        record = control.retry_job(job_id)
+        words = {"succeeded": "has succeeded; nothing runs again", "cancelled": f"is cancelled: {record.reason}"}
+        click.echo(printable(f"{job_id} {words.get(record.state, f'is {record.state}')}"))
+
+
+def _checked(control: Control, ids: tuple[str, ...]) -> list[str]:
+    """First, so that a typo in the last does not leave the work half done."""
+    return [control.wait_job(job_id, 0).id for job_id in ids]
+
+
+def _row(job: JobRecord) -> list[str]:
+    items = ""
+    if job.items:
+        others = "".join(f", {job.items[state]} {state}" for state in ("running", "failed") if job.items[state])
+        items = f"{job.items['succeeded']}/{job.items['total']}{others}"
+    code = "" if job.exit_code is None else str(job.exit_code)
+    age = format_duration(job.age)
+    return [
+        job.id,
+        job.name,
+        job.user,
+        job.queue,
+        job.state,
+        items,
+        code,
+        str(job.attempts),
+        age,
+        some(job.nodes, 3),
+        job.reason,
+    ]
