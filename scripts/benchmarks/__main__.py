@@ -12,7 +12,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from scripts.benchmarks import recovery, systems
+from scripts.benchmarks import commands, recovery, systems
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # Figure, its heading, whether more is better, and how many times better than Ray Leaselet must be.
@@ -56,13 +56,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--only", choices=["calls", "recovery"])
+    parser.add_argument("--only", choices=["calls", "commands", "recovery"])
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.workers < 1:
         parser.error("--rounds and --workers must be 1 or more")
     bring_up_loopback()
-    all_hold = arguments.only == "recovery" or compare(arguments)
-    all_hold &= arguments.only == "calls" or recovery.report(arguments.rounds)
+    all_hold = arguments.only not in (None, "calls") or compare(arguments)
+    all_hold &= arguments.only not in (None, "commands") or commands.report(arguments.rounds, arguments.workers)
+    all_hold &= arguments.only not in (None, "recovery") or recovery.report(arguments.rounds)
     sys.exit(0 if all_hold else 1)
 
 

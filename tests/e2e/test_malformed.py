@@ -38,6 +38,7 @@ BAD_RESOURCES = one_of(
     custom=one_of(x=BAD_NUMBERS, cpus=st.just(1)) | st.dictionaries(BAD_NAMES, st.just(1), min_size=1, max_size=1),
 )
 BAD_IDS = BAD_NAMES | st.just("")
+BAD_TERMS = one_of(queue=BAD_NAMES, priority=st.sampled_from([2**62, -(2**62)]), grace_s=BAD_NUMBERS)
 CASES = {
     "RequestLease": (
         {"lease_id": "fine"},
@@ -50,6 +51,7 @@ CASES = {
             node=BAD_NAMES,
             prefer_node=BAD_NAMES,
             user=st.just("u" * 999),
+            terms=BAD_TERMS,
             ttl_s=BAD_NUMBERS | st.sampled_from([0, math.inf]),
             infeasible_after_s=BAD_NUMBERS,
         ),
@@ -71,6 +73,39 @@ CASES = {
     "ListNodes": ({}, one_of(names=st.lists(BAD_IDS | UNKNOWN, min_size=1, max_size=3))),
     "ListLeases": ({}, one_of(node=BAD_NAMES | UNKNOWN)),
     "Why": ({}, one_of(id=BAD_IDS | UNKNOWN)),
+    "PreviewDrain": ({}, one_of(names=st.lists(BAD_IDS | UNKNOWN, min_size=1, max_size=3))),
+    "SetQueue": (
+        {"name": "fine"},
+        one_of(
+            name=BAD_IDS,
+            weight=BAD_NUMBERS | st.just(0),
+            guarantee=one_of(cpus=BAD_NUMBERS),
+            cap=one_of(memory=BAD_NUMBERS, cpu=st.just(1)),
+        ),
+    ),
+    "DeleteQueue": ({}, one_of(name=BAD_IDS | st.just("default"))),
+    "SubmitJob": (
+        {"lease": {"lease_id": "fine"}, "command": [b"true"]},
+        one_of(
+            lease=st.fixed_dictionaries({"lease_id": st.just("fine"), "terms": BAD_TERMS}) | one_of(lease_id=BAD_IDS),
+            command=st.sampled_from([[], [b""], [b"a\0"], [b"a" * 2**22]]),
+            env=st.sampled_from([[b"A"], [b"=1"], [b"A=\0"]]),
+            cwd=st.just(b"\0"),
+            name=st.just("n" * 999),
+            ranks=st.just(2**31),
+            min_ranks=st.integers(1, 9),
+            layout=st.integers(5, 99),
+            array=BAD_NAMES | st.sampled_from(["5-1", "1,1", "1%", "0-99999999999", "1-2:0", "-1", "9" * 9999]),
+            after=st.lists(BAD_IDS | UNKNOWN, min_size=1, max_size=2),
+            signal=BAD_NAMES | UNKNOWN,
+            time_limit_s=BAD_NUMBERS | st.just(0),
+            terminal=st.just(True),
+        ),
+    ),
+    "WaitJob": ({"id": "job-1"}, one_of(id=BAD_IDS | UNKNOWN, timeout_s=BAD_NUMBERS)),
+    "CancelJob": ({}, one_of(id=BAD_IDS | UNKNOWN)),
+    "RetryJob": ({}, one_of(id=BAD_IDS | UNKNOWN)),
+    "ReadLogs": ({"id": "job-1"}, one_of(id=BAD_IDS | UNKNOWN, cursor=st.just(-1), item=st.just(-1))),
 }
 
 
@@ -86,10 +121,14 @@ def channel(request, cluster):
         before = client.nodes()
         yield grpc.intercept_channel(bare, WithToken(cluster.env["LEASELET_TOKEN"]))
         assert client.nodes() == before and [record.id for record in client.leases()] == [lease.id]
+        assert not client.jobs() and [queue.name for queue in client.queues()] == ["default"]
         assert client.executor().submit(abs, -1).result() == lease.submit(abs, 1).result()
 
 
-@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Leaselet"].methods_by_name)
+METHODS = pb.DESCRIPTOR.services_by_name["Leaselet"].methods
+
+
+@pytest.mark.parametrize("method", [method.name for method in METHODS if method.input_type.fields])
 @settings(max_examples=60)
 @given(data=st.data())
 def test_each_public_rpc(channel, method, data):

@@ -7,11 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster_mgr import desk
+from cluster_mgr.jobs import attempts, board
 from cluster_mgr.manager import ClusterLeaseManager
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.effects import Send
 from lease_core.journal import Journal
 from lease_core.resources import Room
+from node_agent.commands.foreman import Foreman
 from node_agent.node import Node
 from tests.sim.scenario import Scenario
 
@@ -23,6 +26,10 @@ def test_seeds(first):
     for seed in range(first, first + 50):
         print(f"python -m tests.sim {seed}")
         Scenario(seed).play()
+
+
+def test_faults_do_fall_between_prepare_and_commit():
+    assert sum(Scenario(seed).play().has_struck_a_prepared_gang for seed in range(50)) >= 5
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -74,6 +81,19 @@ BUGS = {
         "_acknowledge",
         lambda asker, _, answer: asker.answer(answer),
         "before it was stored",
+    ),
+    "a launch does not wait for the store": (
+        attempts,
+        "SendWhenSaved",
+        Send,
+        "started twice|overlaps|lost its log|retries",
+    ),
+    "a fenced job runs again at once": (board, "_QUARANTINE_S", 0, "overlaps"),
+    "a drain drops a prepared rank": (
+        Foreman,
+        "on_requeued",
+        lambda self, lease: self._runs.pop(lease.id),
+        "has not ended",
     ),
     "a fenced call runs again at once": (limits, "FENCED_RERUN_S", 0, "overlaps itself"),
 }
