@@ -35,6 +35,9 @@ class NodeView:
     def name(self) -> str:
         return self.spec.name
 
+    def devices(self, gpu_ids: Iterable[str]) -> tuple[int, ...]:
+        return tuple(map(self.spec.gpu_ids.index, gpu_ids))
+
     def future_room(self, also_leaving: Iterable[tuple[Demand, tuple[int, ...]]] = ()) -> Room:
         room = self.load.free
         for demand, devices in (*self.leaving.values(), *also_leaving):

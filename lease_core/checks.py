@@ -45,6 +45,7 @@ def check_message(message: m.Message) -> None:
         case m.Status():
             for info in message.leases:
                 _check_demand(info.demand)
+                check_terms(info.account)
                 if info.node != message.node:
                     raise ValueError("a node can report only its own leases")
 

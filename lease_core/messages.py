@@ -312,6 +312,14 @@ class Rules:
 
 
 @dataclass(frozen=True, slots=True)
+class Follower:
+    """The first attempt of another item of the same array."""
+
+    attempt: str
+    array_index: int
+
+
+@dataclass(frozen=True, slots=True)
 class Launch:
     """One node's ranks of the attempt `request.id`. A gang's are only prepared; a plain command starts."""
 
@@ -325,6 +333,8 @@ class Launch:
     node_rank: int = 0
     # 0 for a plain command.
     world_size: int = 0
+    # To run in turn in the same room, which spares short items a trip to the head each.
+    followers: tuple[Follower, ...] = ()
 
     def lease_ids(self) -> list[str]:
         return [rank_id(self.request.id, rank) for rank in range(self.first_rank, self.first_rank + self.count)]
@@ -369,6 +379,7 @@ class Exited:
     cause: EndCause
     code: int | None = None
     detail: str = ""
+    ran_s: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

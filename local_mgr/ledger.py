@@ -16,6 +16,8 @@ class Ledger:
         self.free = total
         # Rises with every change.
         self.version = 0
+        # Rises whenever room comes free.
+        self.freed = 0
         self._leases: dict[str, Lease] = {}
         self._fetching: dict[str, Lease] = {}
         self._changed: dict[str, None] = {}
@@ -52,6 +54,7 @@ class Ledger:
             self.free = self.free.take(demand, lease.devices)
         elif state not in OCCUPYING and lease.state in OCCUPYING:
             self.free = self.free.give(demand, lease.devices)
+            self.freed += 1
         lease.state = state
         self._index(lease)
 
@@ -70,6 +73,7 @@ class Ledger:
         if cpus != lease.lent_cpus:
             self.free = replace(self.free, cpus=self.free.cpus + cpus - lease.lent_cpus)
             lease.lent_cpus = cpus
+            self.freed += 1
 
     def _index(self, lease: Lease) -> None:
         if lease.state in (LeaseState.QUEUED, LeaseState.RELEASED):

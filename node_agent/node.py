@@ -127,7 +127,7 @@ class Node:
     def on_command_exited(
         self, lease_id: str, code: int | None, cause: EndCause, detail: str, now: Instant
     ) -> list[Effect]:
-        return self._finish(self._foreman.on_exited(lease_id, code, cause, detail), now)
+        return self._finish(self._foreman.on_exited(lease_id, code, cause, detail, now), now)
 
     def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
         return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
@@ -183,6 +183,7 @@ class Node:
         # sender, be it this node's cluster manager, has kept the request and its reply handle, and
         # calls `queue_and_schedule_lease` on getting it back.
         ungranted, effects = self.local.cancel_leases_without_reply(lambda _: True)
+        self._foreman.drop_all_followers()
         for lease in ungranted:
             if lease.is_command:
                 self._foreman.on_requeued(lease)
@@ -283,7 +284,7 @@ class Node:
     def _handle_head(self, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.Launch():
-                self._reporter.owe(HEAD).extend(message.lease_ids())
+                self._reporter.on_launch(message.lease_ids())
                 return self._foreman.on_launch(message, self._has_head and self.state is NodeState.ALIVE, now)
             case m.Commit():
                 return self._foreman.on_commit(message, now)

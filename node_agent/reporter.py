@@ -22,6 +22,9 @@ class Reporter:
         self._ledger_version = local.ledger.version
         # Links that are owed a status, each with the forwarded requests to name in it.
         self._owed: dict[Link, list[str]] = {}
+        # Launches that the head need not hear of at once, as it already counts them.
+        self._launched: list[str] = []
+        self._freed = local.ledger.freed
         self._poll = 0
         self._sent = self.load
         self._sent_at: Instant = 0.0
@@ -37,6 +40,9 @@ class Reporter:
     def owe(self, link: Link) -> list[str]:
         return self._owed.setdefault(link, [])
 
+    def on_launch(self, lease_ids: list[str]) -> None:
+        self._launched += lease_ids
+
     def on_head_poll(self, head: Link, number: int) -> None:
         self._poll = number
         self.owe(head)
@@ -47,7 +53,7 @@ class Reporter:
     def whole(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
         """For a head that knows nothing of the node."""
         self._local.ledger.take_changed()
-        self._poll, self._stamp_at = 0, now
+        self._poll, self._stamp_at, self._launched = 0, now, []
         leases = tuple(self._info(lease, now) for lease in self._local.ledger)
         return replace(self._to_head(mark, drain, now), leases=leases)
 
@@ -61,10 +67,11 @@ class Reporter:
             changed = [(lease_id, ledger.get(lease_id)) for lease_id in ledger.take_changed()]
             status = replace(
                 self._to_head(mark, drain, now),
-                settled=tuple(self.take_settled(head)),
+                settled=(*self.take_settled(head), *self._launched),
                 leases=tuple(self._info(lease, now) for _, lease in changed if lease),
                 ended=tuple(lease_id for lease_id, lease in changed if lease is None),
             )
+            self._launched = []
             effects.append(Send(head, status))
         for link, settled in self._owed.items():
             effects.append(Send(link, Status(self._spec.name, self._spec.incarnation, self.load, tuple(settled))))
@@ -74,10 +81,13 @@ class Reporter:
     def _is_due(self, now: Instant) -> bool:
         if now >= self._stamp_at or self.load is self._sent:
             return now >= self._stamp_at
-        return self.load.contended or self.load.state is not self._sent.state or now >= self._sent_at + _LAZY_S
+        is_awaited = (
+            self.load.contended and self._freed != self._local.ledger.freed and self.load.free != self._sent.free
+        )
+        return is_awaited or self.load.state is not self._sent.state or now >= self._sent_at + _LAZY_S
 
     def _to_head(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
-        self._sent, self._sent_at = self.load, now
+        self._sent, self._sent_at, self._freed = self.load, now, self._local.ledger.freed
         stamp = now if now >= self._stamp_at else 0.0
         if stamp:
             self._stamp_at = now + limits.HEARTBEAT_S

@@ -58,7 +58,7 @@ class Changes:
 
 
 class Store(ABC):
-    """Each write is checked against the leader's row in its own transaction, so a deposed head's all fail."""
+    """In a shared one, each write is checked against the leader's row, so a deposed head's all fail."""
 
     # Whether other heads can use it too, and so must be watched for.
     is_shared: bool
@@ -117,7 +117,8 @@ class Store(ABC):
     def write(self, changes: Changes) -> None:
         """All or none. It also renews the leadership, with or without changes."""
         with self.transaction() as execute:
-            if execute("UPDATE leaselet_leader SET beat = beat + 1 WHERE epoch = ?", (self._epoch,)).rowcount != 1:
+            renewal = "UPDATE leaselet_leader SET beat = beat + 1 WHERE epoch = ?"
+            if self.is_shared and execute(renewal, (self._epoch,)).rowcount != 1:
                 raise Deposed("another head has taken over")
             for name, node in changes.nodes.items():
                 execute("DELETE FROM leaselet_nodes WHERE name = ?", (name,))

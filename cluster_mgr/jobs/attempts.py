@@ -1,5 +1,6 @@
 """Starts each attempt on its nodes, a gang in two phases, and follows its ranks until all have ended."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -53,19 +54,30 @@ class Attempts:
         live = self._live.get(lease_id.rpartition(".")[0])
         return (live.job.spec.gang.minimum, live.attempt.lease_ids()) if live and live.job.spec.gang else None
 
-    def launch(self, job: Job, item: Item, request: LeaseRequest, nodes: list[NodeView]) -> list[Effect]:
+    def launch(
+        self, job: Job, item: Item, request: LeaseRequest, nodes: list[NodeView], others: list[Item]
+    ) -> list[Effect]:
         spec = job.spec
         item.attempts += 1
         item.attempt = Attempt(
             request.id, [Rank(n.name, n.spec.incarnation) for n in nodes], is_committed=not spec.gang
         )
         self.adopt(job, item).unprepared = {node.name for node in nodes}
+        followers = tuple(m.Follower(f"{request.id}-{other.index}", other.index) for other in others)
+        for other, follower in zip(others, followers, strict=True):
+            other.attempts = 1
+            other.attempt = Attempt(
+                follower.attempt, [Rank(nodes[0].name, nodes[0].spec.incarnation)], True, is_follower=True
+            )
+            self.adopt(job, other)
         index, world_size = item.index if spec.array else None, len(nodes) if spec.gang else 0
         effects: list[Effect] = []
         first = 0
         for node_rank, (node, ranks) in enumerate(groupby(nodes)):
             count = len(list(ranks))
-            order = m.Launch(request, spec.command, job.id, item.attempts, index, first, count, node_rank, world_size)
+            order = m.Launch(
+                request, spec.command, job.id, item.attempts, index, first, count, node_rank, world_size, followers
+            )
             effects.append(SendWhenSaved(node.link, order))
             first += count
         return effects
@@ -167,6 +179,8 @@ class Attempts:
             return self._end(name, m.Exited(lease_id, EndCause.WITHDRAWN), now)
         if was_draining:
             attempt.revoked = attempt.revoked or f"{name} was drained"
+        elif attempt.is_follower:
+            attempt.revoked = attempt.revoked or f"node {name} was lost"
         return self._end(name, m.Exited(lease_id, EndCause.NODE_LOST), now)
 
     def _end(self, name: str, exited: m.Exited, now: Instant) -> list[Effect]:
@@ -179,6 +193,9 @@ class Attempts:
         attempt = live.attempt
         attempt.ranks[number].ended_by = exited.cause
         live.running -= 1
+        if exited.ran_s:
+            # Quick to rise, so that one short item does not send a batch of long ones.
+            live.job.item_s = max(exited.ran_s, 0.8 * live.job.item_s) if live.job.item_s < math.inf else exited.ran_s
         _judge(attempt, exited, f"rank {number} on {name}" if len(attempt.ranks) > 1 else f"on {name}, it", name)
         self._on_changed(live.job, live.item)
         if not live.running:

@@ -113,10 +113,12 @@ class Board:
     def on_placed(self, ticket: Ticket, nodes: list[NodeView], now: Instant) -> list[Effect]:
         job = self.jobs[ticket.name]
         item, job.ticket = job.take_next(), None
-        effects = self.attempts.launch(job, item, ticket.request, nodes)
-        job.file(item)
+        followers = job.take_followers()
+        effects = self.attempts.launch(job, item, ticket.request, nodes, followers)
+        for started in (item, *followers):
+            job.file(started)
+            self._touch(job, started)
         job.progress.nodes = tuple(dict.fromkeys(node.name for node in nodes))
-        self._touch(job, item)
         effects += self._settle(job)
         ticket.placed_on, ticket.successor = nodes, job.ticket
         return effects

@@ -1,11 +1,15 @@
 """One job, as the head keeps it. A plain job is an array of one item."""
 
+import math
 from dataclasses import dataclass
 
 from cluster_mgr.line import Ticket
 from lease_core.jobs import ENDED, JobSpec, JobState
 from lease_core.leases import EndCause, Instant
 from lease_core.messages import rank_id
+
+_BATCH_S = 0.03
+_MAX_FOLLOWERS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +46,8 @@ class Attempt:
     ranks: list[Rank]
     # Until then no rank can have started.
     is_committed: bool
+    # Sent ahead, to run after another item. Its node's loss costs it no retry, as it may never have started.
+    is_follower: bool = False
     # The grace that its ranks were given, once they have been told to stop.
     stop_within_s: float | None = None
     # Why it must run again, if so: for a revocation, which is free, or for a loss, which costs a retry.
@@ -84,6 +90,8 @@ class Job:
         self.ticket: Ticket | None = None
         # The jobs of `after` that have yet to succeed.
         self.awaited: dict[str, None] = {}
+        # How long its items have lately taken.
+        self.item_s = math.inf
 
     @property
     def spec(self) -> JobSpec:
@@ -113,6 +121,17 @@ class Job:
     def take_next(self) -> Item:
         if self.again:
             return next(iter(self.again.values()))
+        return self._take_fresh()
+
+    def take_followers(self) -> list[Item]:
+        """Call it after `take_next`. Few enough that fair shares hold, and that the last items spread out."""
+        spec = self.spec
+        if spec.gang or not spec.array or spec.array.most_at_once or not spec.request.account.rerun:
+            return []
+        count = min(int(_BATCH_S / max(self.item_s, _BATCH_S / _MAX_FOLLOWERS)), self.unstarted // 4)
+        return [self._take_fresh() for _ in range(count)]
+
+    def _take_fresh(self) -> Item:
         position = self.progress.handed_out
         self.progress.handed_out += 1
         return Item(self.spec.array.index_at(position) if self.spec.array else 0)

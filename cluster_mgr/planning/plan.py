@@ -44,7 +44,7 @@ class Plan:
         info = holding.info
         node = self._view.nodes[info.node]
         if info.id not in node.leaving:
-            node.leaving[info.id] = info.demand, tuple(map(node.spec.gpu_ids.index, info.gpu_ids))
+            node.leaving[info.id] = info.demand, node.devices(info.gpu_ids)
             self._view.vacated[node.name] = None
             self._manager.shares.add(info.account, info.demand, -1)
             self.evicted[holding] = deadline_s

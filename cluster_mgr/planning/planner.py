@@ -1,7 +1,9 @@
 """The head's pass over its line: promises, the reservation, fair order, backfill, and then taking room back."""
 
 from cluster_mgr.holdings import Holdings
+from cluster_mgr.line import Group, Ticket
 from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning import layout
 from cluster_mgr.planning.plan import Plan
 from cluster_mgr.planning.promises import Promises
 from cluster_mgr.planning.reservation import Reservation
@@ -42,14 +44,36 @@ class Planner:
         effects = self.promises.keep(holds, now)
         promised = set(self.promises.made)
         effects += self.reservation.keep(holds, promised, now)
-        for is_backfill in (False, True):
-            groups = line.groups(filter(manager.view.has_room, line.shapes))
-            effects += self._starter.serve([g for g in groups if g.is_backfill == is_backfill], now, promised)
-            if not is_backfill:
-                self.reservation.choose(holds, promised)
-                self.reservation.lift(holds)
+        effects += self._starter.serve([g for g in self._groups_with_room() if not g.is_backfill], now, promised)
+        self.reservation.choose(holds, promised)
+        self.reservation.lift(holds)
+        backfill = [group for group in self._groups_with_room() if group.is_backfill]
+        if backfill and any(self._only_backfill_is_in_the_way(group, promised) for group in line.groups()):
+            backfill = [group for group in backfill if not group.shape.demand.amounts()]
+        effects += self._starter.serve(backfill, now, promised)
         if may_claim:
             self._claim_at = now + _CLAIM_EVERY_S
             effects += self.promises.make(holds, self.reservation, now)
         holds.discard()
         return effects + manager.end_pass(now)
+
+    def _groups_with_room(self) -> list[Group]:
+        line = self._manager.line
+        return line.groups(filter(self._manager.view.has_room, line.shapes))
+
+    def _only_backfill_is_in_the_way(self, group: Group, promised: set[Ticket]) -> bool:
+        """If so it is about to claim that room, and short backfill could keep slipping in ahead of it."""
+        ticket, demand = next(self._manager.line.oldest_first(group)), group.shape.demand
+        if (
+            group.is_backfill
+            or ticket in promised
+            or not self._manager.shares.allows(group.account, demand, ticket.minimum)
+        ):
+            return False
+        offers, barred = [], self.reservation.barred_to(ticket)
+        for node in layout.in_use(self._manager.view, group.shape):
+            room = node.spec.total
+            for info in (holding.info for holding in self._holdings.on_node(node.name)):
+                room = room if info.account.best_effort else room.take(info.demand, node.devices(info.gpu_ids))
+            offers.append((node, 0 if node in barred else room.times(demand)))
+        return bool(layout.lay_out(group.gang or layout.ALONE, ticket.minimum, offers))

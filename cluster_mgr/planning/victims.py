@@ -118,7 +118,7 @@ class Victims:
 
     def _room(self, node: NodeView, chosen: Evictions) -> Room:
         here = (holding.info for holding in chosen if holding.info.node == node.name)
-        return node.future_room((info.demand, tuple(map(node.spec.gpu_ids.index, info.gpu_ids))) for info in here)
+        return node.future_room((info.demand, node.devices(info.gpu_ids)) for info in here)
 
     def _take(self, claim: Claim, holding: Holding, chosen: Evictions, scarce: list[str]) -> Evictions:
         going = [holding]

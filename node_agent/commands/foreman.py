@@ -16,6 +16,8 @@ from node_agent.commands.spool import Spool
 
 # For a head that is slow to store the last exit codes of a node that has a deadline.
 _LAST_WORDS_S = 2.0
+# Behind an item that proves to take longer, the rest go back to the head.
+_FOLLOW_WITHIN_S = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,9 @@ class _Run:
     signalled_for: EndCause | None = None
     stop_at: Instant | None = None
     code: int | None = None
+    ran_s: float = 0.0
+    followers: tuple[m.Follower, ...] = ()
+    is_followed: bool = False
 
 
 class Foreman:
@@ -82,10 +87,11 @@ class Foreman:
         if not admits or self._local.ledger.free.times(order.request.shape.demand) < order.count:
             for lease_id in ids:
                 self.spool.add_exit(m.Exited(lease_id, EndCause.WITHDRAWN))
+            self._withdraw(order.followers)
             return []
         for rank, lease_id in enumerate(ids, order.first_rank):
             lease = self._local.prepare(replace(order.request, id=lease_id), now)
-            self._runs[lease_id] = _Run(lease, order, rank)
+            self._runs[lease_id] = _Run(lease, order, rank, followers=order.followers)
         if not order.world_size:
             return self._commit([self._runs[ids[0]]], "", (), now)
         return [Send(self._head, m.Prepared(order.request.id)) if order.first_rank else FindPorts(order.request.id)]
@@ -100,7 +106,11 @@ class Foreman:
     def on_stop(self, order: m.Stop, now: Instant) -> list[Effect]:
         run = self._runs.get(order.lease_id)
         if run is None:
+            for leader in self._runs.values():
+                if any(m.rank_id(follower.attempt, 0) == order.lease_id for follower in leader.followers):
+                    self._drop_followers(leader)
             return []
+        self._drop_followers(run)
         if run.started_at is None:
             return self._local.end(run.lease, EndCause.WITHDRAWN, now)
         return self._signal(run, EndCause.RETURNED, now + order.deadline_s) + self._check(run, now)
@@ -110,6 +120,10 @@ class Foreman:
         del self._runs[lease.id]
         self.spool.add_exit(m.Exited(lease.id, EndCause.WITHDRAWN))
 
+    def drop_all_followers(self) -> None:
+        for run in self._runs.values():
+            self._drop_followers(run)
+
     # From attached clients
 
     def on_attach(self, link: Link, lease_id: str, now: Instant) -> list[Effect]:
@@ -118,6 +132,7 @@ class Foreman:
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         if link == self._head:
+            self.drop_all_followers()
             # The next head would not know whether the others had been told to start.
             doomed = [(run, EndCause.WITHDRAWN) for run in self._runs.values() if run.variables is None]
         else:
@@ -130,13 +145,22 @@ class Foreman:
 
     # From the node itself
 
-    def on_exited(self, lease_id: str, code: int | None, cause: EndCause, detail: str) -> list[Effect]:
+    def on_exited(self, lease_id: str, code: int | None, cause: EndCause, detail: str, now: Instant) -> list[Effect]:
         run = self._runs[lease_id]
-        run.code = code
+        run.code, run.ran_s = code, now - (run.started_at or now)
+        if run.lease.revoked_for or run.lease.ending or cause is not EndCause.RETURNED:
+            self._drop_followers(run)
         # A machine that is shutting down may signal its commands itself.
         if run.lease.revoked_for is RevokeCause.PREEMPTION and (code or 0) > EXIT_SIGNAL:
             run.signalled_for = run.signalled_for or EndCause.REVOKED
-        return [self._local.on_command_exited(run.lease, cause, detail)]
+        effects: list[Effect] = [self._local.on_command_exited(run.lease, cause, detail)]
+        if run.followers:
+            first, rest = run.followers[0], run.followers[1:]
+            run.followers, run.is_followed = (), True
+            request = replace(run.order.request, id=first.attempt)
+            order = replace(run.order, request=request, number=1, array_index=first.array_index, followers=rest)
+            effects += self.on_launch(order, True, now)
+        return effects
 
     def advance(self, now: Instant) -> list[Effect]:
         return [effect for run in list(self._runs.values()) for effect in self._check(run, now)]
@@ -156,9 +180,18 @@ class Foreman:
             cause, detail = EndCause.TIME_LIMIT, f"ran past its time_limit of {limit}"
         elif run.signalled_for is EndCause.REVOKED:
             cause = EndCause.REVOKED
-        self.spool.add_exit(m.Exited(run.lease.id, cause, run.code, detail))
+        self._drop_followers(run)
+        self.spool.add_exit(m.Exited(run.lease.id, cause, run.code, detail, run.ran_s), is_urgent=not run.is_followed)
         self._attached.pop(run.lease.id, None)
         return [log("lease ended", lease=run.lease.id, cause=cause.value, code=run.code)]
+
+    def _drop_followers(self, run: _Run) -> None:
+        self._withdraw(run.followers)
+        run.followers = ()
+
+    def _withdraw(self, followers: tuple[m.Follower, ...]) -> None:
+        for follower in followers:
+            self.spool.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
 
     def _commit(self, runs: list[_Run], host: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
         gpu_ids = dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease))
@@ -176,6 +209,8 @@ class Foreman:
             return []
         if run.started_at is None:
             return self._start(run, run.variables, now)
+        if run.followers and now > run.started_at + _FOLLOW_WITHIN_S:
+            self._drop_followers(run)
         if run.stop_at is not None and now >= run.stop_at:
             return self._local.end(lease, EndCause.RETURNED, now)
         if run.signalled_for:

@@ -30,7 +30,7 @@ class Spool:
         self.unstored: deque[Report] = deque()
         self._reports_made = 0
         self._gather_until: Instant = 0.0
-        self._has_exit = False
+        self._is_urgent = False
 
     def __bool__(self) -> bool:
         return bool(self._due or self.unstored)
@@ -50,16 +50,17 @@ class Spool:
         while len(pieces) > 1 and backlog.printed_bytes - pieces[0][0] + 100 * len(pieces) > limits.MAX_LOG_BYTES:
             pieces.popleft()
 
-    def add_exit(self, exited: Exited) -> None:
+    def add_exit(self, exited: Exited, is_urgent: bool = True) -> None:
         backlog = self._due[exited.lease_id] = self._backlogs.pop(exited.lease_id, _Backlog())
-        backlog.exited, self._has_exit = exited, True
+        backlog.exited = exited
+        self._is_urgent |= is_urgent
 
     def on_stored(self, number: int) -> None:
         while self.unstored and self.unstored[0].number <= number:
             self.unstored.popleft()
 
     def take_report(self, now: Instant) -> Report | None:
-        is_early = now < self._gather_until and not self._has_exit
+        is_early = now < self._gather_until and not self._is_urgent
         if not self._due or is_early or sum(map(weight_bytes, self.unstored)) >= _WINDOW_BYTES:
             return None
         logged: list[Logged] = []
@@ -77,7 +78,7 @@ class Spool:
             elif has_had_a_turn:
                 # To the back, so that a flood from one command does not hold up the others.
                 self._due[lease_id] = self._due.pop(lease_id)
-        self._has_exit, self._gather_until = False, now if self._due else now + _GATHER_S
+        self._is_urgent, self._gather_until = False, now if self._due else now + _GATHER_S
         self._reports_made += 1
         self.unstored.append(Report(self._reports_made, tuple(logged), tuple(exited)))
         return self.unstored[-1]

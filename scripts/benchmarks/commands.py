@@ -29,7 +29,7 @@ def with_hyperqueue(workers: int) -> float:
     from hyperqueue import Job
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
-    with tempfile.TemporaryDirectory() as folder, LocalCluster(Path(folder), WorkerConfig(cores=workers)) as cluster:
+    with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, WorkerConfig(cores=workers)) as cluster:
         client = cluster.client()
         for count in (_WARM_UP, _ITEMS):
             job, marker = Job(), Path(folder, f"done-{count}")

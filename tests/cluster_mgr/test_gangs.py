@@ -195,7 +195,7 @@ def test_backfill_uses_reserved_room_and_is_revoked_as_soon_as_the_gang_can_star
     assert (sim.running(), sim.signalled()) == ({"blocker": 1, "filler": 2, "weightless": 1}, {})
     sim.finish("blocker")
     sim.run(0.1)
-    assert set(sim.signalled()) == {"filler"} and sim.signalled()["filler"] == sim.running()["filler"]
+    assert sim.signalled() == {"filler": 2}
     sim.finish("filler")
     assert sim.running() == {"gang": 3, "weightless": 1}
 
@@ -205,7 +205,7 @@ def test_backfill_comes_last_in_fair_order_and_keeps_the_gang_rule(sim):
         sim.set_queue(queue), sim.submit(queue, queue=queue, best_effort=True, array="0-9")
     sim.submit("too wide", best_effort=True, ranks=6, priority=9), sim.submit("plain", array="0-1")
     sim.add("n", cpus=6)
-    sim.run(0.01)
+    sim.run(0.2)
     assert sim.running() == {"plain": 2, "a": 2, "b": 2}
 
 

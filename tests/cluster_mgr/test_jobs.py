@@ -139,6 +139,21 @@ def test_an_array_is_stored_as_a_range_is_throttled_and_retries_only_what_failed
     assert (outcome(sim, "sweep"), sim.disk.rows[Table.ITEMS]) == (("succeeded", 0, 2), {})
 
 
+@pytest.mark.parametrize("event", ["long item", "drain", "loss"])
+def test_short_items_are_sent_ahead_and_come_back_unharmed(sim, event):
+    node = sim.add("n")
+    sim.submit("sweep", array="0-99", retries=0)
+    sim.run(0.005), sim.finish("sweep"), sim.finish("sweep")
+    assert indexes(sim) == [2] and sim.job("sweep").items.running > 3
+    node.kill() if event == "loss" else sim.drain("n") if event == "drain" else None
+    sim.run(0.2), sim.add("spare"), sim.run(2)
+    # The item that was launched by itself is charged for a loss, even if its exit was not yet reported.
+    assert sim.job("sweep").items.failed == (event == "loss") and len(sim.ranks()) == 2 - (event == "loss")
+    while sim.ranks():
+        sim.finish("sweep")
+    assert sim.job("sweep").items.succeeded == 100 - (event == "loss")
+
+
 def test_a_cancelled_job_ends_once_nothing_of_it_runs_and_can_be_taken_up_again(sim):
     sim.add("n", cpus=2)
     sim.submit("sweep", array="0-3")

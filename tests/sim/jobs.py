@@ -12,6 +12,7 @@ KINDS = [
     {"gpus": 0.6},
     {"cpus": 0},
     {"array": "0-3"},
+    {"array": "0-24"},
     {"array": "0-4%2"},
     {"nodes": 2},
     {"nodes": 2, "array": "0-1"},
@@ -69,6 +70,9 @@ class JobClient(Caller):
         others = [other for other in +self.running if other[:2] == rank[:2] and other[2] != rank[2]]
         assert not others or (self.is_harsh and not spec.request.shape.fenced), f"{rank} overlaps {others}"
         self.running[rank] += 1
+        if spec.array and len(spec.array) > 9:
+            # Short enough to be sent ahead in batches.
+            return self.random.choices([0.002, 0.3], [20, 1])[0]
         return self.random.choices([0.001, 0.3, 2, 14], [30, 15, 6, 2])[0]
 
     def on_end(self, order):

@@ -71,6 +71,8 @@ class Scenario(Cluster):
                 self._strike(self.random.choice(self.faults))
                 self.run(self.random.choice([0, 0.05, 2]) * self.random.random())
             self._heal()
+            # For the last write to reach the disk.
+            self.run(0.5)
             self._check_the_end()
         except Exception as error:
             error.add_note(self.net.story(60))

@@ -2032,6 +2032,7 @@ class Launch(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     NODE_RANK_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
+    FOLLOWERS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     number: _builtins.int
     array_index: _builtins.int
@@ -2043,6 +2044,8 @@ class Launch(_message.Message):
     def request(self) -> Global___LeaseRequest: ...
     @_builtins.property
     def command(self) -> Global___Command: ...
+    @_builtins.property
+    def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Follower]: ...
     def __init__(
         self,
         *,
@@ -2055,10 +2058,11 @@ class Launch(_message.Message):
         count: _builtins.int = ...,
         node_rank: _builtins.int = ...,
         world_size: _builtins.int = ...,
+        followers: _abc.Iterable[Global___Follower] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "count", b"count", "first_rank", b"first_rank", "job_id", b"job_id", "node_rank", b"node_rank", "number", b"number", "request", b"request", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "count", b"count", "first_rank", b"first_rank", "followers", b"followers", "job_id", b"job_id", "node_rank", b"node_rank", "number", b"number", "request", b"request", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__array_index: _TypeAlias = _typing.Literal["array_index"]  # noqa: Y015
     _WhichOneofArgType__array_index: _TypeAlias = _typing.Literal["_array_index", b"_array_index"]  # noqa: Y015
@@ -2173,10 +2177,12 @@ class Exited(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     CODE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    RAN_S_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     cause: _builtins.str
     code: _builtins.int
     detail: _builtins.str
+    ran_s: _builtins.float
     def __init__(
         self,
         *,
@@ -2184,10 +2190,11 @@ class Exited(_message.Message):
         cause: _builtins.str = ...,
         code: _builtins.int | None = ...,
         detail: _builtins.str = ...,
+        ran_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "code", b"code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "cause", b"cause", "code", b"code", "detail", b"detail", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_code", b"_code", "cause", b"cause", "code", b"code", "detail", b"detail", "lease_id", b"lease_id", "ran_s", b"ran_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__code: _TypeAlias = _typing.Literal["code"]  # noqa: Y015
     _WhichOneofArgType__code: _TypeAlias = _typing.Literal["_code", b"_code"]  # noqa: Y015
@@ -3113,3 +3120,25 @@ class LogPage(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LogPage: _TypeAlias = LogPage  # noqa: Y015
+
+@_typing.final
+class Follower(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    ARRAY_INDEX_FIELD_NUMBER: _builtins.int
+    attempt: _builtins.str
+    array_index: _builtins.int
+    def __init__(
+        self,
+        *,
+        attempt: _builtins.str = ...,
+        array_index: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["array_index", b"array_index", "attempt", b"attempt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Follower: _TypeAlias = Follower  # noqa: Y015
