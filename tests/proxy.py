@@ -20,8 +20,9 @@ class Proxy:
         self._swallows.update(self._sockets)
 
     def cut(self):
-        while self._sockets:
-            _close(self._sockets.pop())
+        # Not those that are opened meanwhile, by a client that is quick to dial again.
+        for sock in [self._sockets.pop(0) for _ in range(len(self._sockets))]:
+            _close(sock)
 
     def close(self):
         _close(self._listener)
@@ -33,10 +34,11 @@ class Proxy:
                 near = self._listener.accept()[0]
                 with contextlib.suppress(ConnectionError):
                     far = socket.create_connection(self._target)
+                    for sock in (near, far):
+                        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     self._sockets += [near, far]
                     self.connections += 1
                     for ends in ((near, far), (far, near)):
-                        ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                         threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
     def _copy(self, source, sink):

@@ -111,6 +111,20 @@ def test_f3_a_node_that_returns_kills_its_superseded_attempt_whose_exit_is_ignor
     assert ([agent.name for agent, _ in sim.ranks()], outcome(sim, "job")) == (["new"], ("running", None, 2))
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_fenced_job_does_not_run_again_until_its_fence_has_passed(sim, restarts):
+    old = sim.add("old")
+    sim.submit("job", fenced=True)
+    sim.add("new")
+    sim.net.cut_off.add("old"), old.ends["head"].sever(lambda _: 0)
+    sim.run(2)
+    restart_head(sim) if restarts else sim.run(2)
+    sim.run(limits.FENCE_S - 4)
+    assert not sim.agents["new"].commands and "it is fenced" in sim.why("job")
+    sim.run(6)
+    assert sim.agents["new"].commands
+
+
 def test_a_leaving_node_stays_until_the_head_has_its_exit_codes(sim):
     node = sim.add("n")
     sim.submit("job")

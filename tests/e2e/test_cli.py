@@ -142,7 +142,7 @@ def test_l4_an_agent_advertises_its_affinity_and_an_inherited_gpu_mask(start):
         ("drain node-1 --deadline=-5s", {}, 2, "must not be negative"),
         ("drain -l zone=mars", {}, 1, "no node matches"),
         ("drain", {}, 2, "Name a node"),
-        ("why nothing", {}, 1, "is no node, live lease or waiting request"),
+        ("why nothing", {}, 1, "is no job, live lease"),
     ],
 )
 def test_bad_input_gets_a_short_error_and_changes_nothing(cluster, client, args, env, code, words):

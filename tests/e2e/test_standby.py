@@ -6,8 +6,11 @@ import psutil
 import pytest
 
 import leaselet
+from cluster_mgr.durable import SaveLog, Table
 from cluster_mgr.head.postgres import PostgresStore
-from cluster_mgr.head.store import Deposed, StoreError
+from cluster_mgr.head.store import Changes, Deposed, StoreError
+from lease_core.jobs import LogChunk
+from lease_core.messages import ReadLogs
 from tests.cluster_mgr.test_store import IN_THE_FIXTURES
 from tests.postgres import Postgres, find_programs
 from tests.processes import cli, reserved_address, states, wait_for, where
@@ -79,13 +82,17 @@ def test_a_deposed_head_can_write_nothing(postgres):
     with contextlib.closing(PostgresStore(postgres.url)) as old, contextlib.closing(PostgresStore(postgres.url)) as new:
         assert old.take_over(*old.leader()[:2])
         seen = new.leader()[:2]
-        old.write({node.spec.name: node for node in IN_THE_FIXTURES})
+        logs = [SaveLog("job-1", LogChunk(0, 1, 0, 0, True, b"%s\0\xff" * 2**19))] * 2
+        for text in ("first", "second"):
+            old.write(Changes({node.spec.name: node for node in IN_THE_FIXTURES}, {(Table.JOBS, "job-1"): text}, logs))
         assert not new.take_over(*seen)
         assert new.take_over(*new.leader()[:2])
         with pytest.raises(Deposed):
-            old.write({"gpu-1": None})
+            old.write(Changes({"gpu-1": None}))
         old.resign()
-        assert (new.load(), new.leader()[2]) == (IN_THE_FIXTURES, True)
+        assert (new.load().nodes, new.leader()[2]) == (IN_THE_FIXTURES, True)
+        assert new.load().rows[Table.JOBS] == {"job-1": "second"}
+        assert new.read_logs(ReadLogs("job-1", item=0))[0] == [logs[0].chunk]
         with new.transaction() as execute:
             execute("UPDATE leaselet_format SET version = 99")
     with pytest.raises(StoreError, match="newer Leaselet"):
