@@ -3,13 +3,16 @@
 from itertools import islice
 from random import Random
 
+from cluster_mgr.actors import ACTORS, Actors
 from cluster_mgr.asks import Asker
+from cluster_mgr.blobs import BlobIndex
 from cluster_mgr.desk import Desk
 from cluster_mgr.durable import Saved
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.jobs.board import Board
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.contention import Contention
+from cluster_mgr.planning.deadlock import DeadlockWatch
 from cluster_mgr.planning.infeasible import InfeasibleWatch
 from cluster_mgr.planning.planner import Planner
 from cluster_mgr.queues import Queues
@@ -29,9 +32,10 @@ class Coordinator:
         self.view = View(is_heads=True)
         self.manager = ClusterLeaseManager(self.view, random)
         self.holdings = Holdings(self.manager.shares)
-        self.board = Board(self.manager, random, unix_offset_s)
+        self.blobs = BlobIndex(self.view, random, saved.blobs, now)
+        self.board = Board(self.manager, self.blobs, random, unix_offset_s)
         self._attempts = self.board.attempts
-        self._registry = Registry(self.manager, self.holdings, self._attempts.on_node_gone, now)
+        self._registry = Registry(self.manager, self.holdings, self._on_node_gone, now)
         self._queues = Queues(self.manager, self.board, saved)
         self._planner = Planner(self.manager, self.holdings, self._attempts.gang_of)
         self._contention = Contention(self.view, self.manager.line)
@@ -39,12 +43,20 @@ class Coordinator:
         for node in saved.nodes:
             self._registry.restore(node, now)
         self.board.restore(saved, now)
-        self._desk = Desk(self.manager, self._registry, self.holdings, self._planner, self.board, self._queues, now)
+        self.actors = Actors(self.manager, self.blobs, random, saved, now)
+        self._deadlocks = DeadlockWatch(self.manager, self.holdings)
+        self._desk = Desk(
+            self.manager, self._registry, self.holdings, self._planner, self.board, self._queues, self.actors, now
+        )
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
-        return self._after_saves(self._handle(link, message, now))
+        return self._finish(self._handle(link, message, now), now)
 
-    def _after_saves(self, effects: list[Effect]) -> list[Effect]:
+    def _finish(self, effects: list[Effect], now: Instant) -> list[Effect]:
+        # It grows as it is read.
+        for effect in effects:
+            if type(effect) is Send and effect.link == ACTORS and isinstance(effect.message, (m.Granted, m.Failed)):
+                effects += self.actors.on_reply(effect.message, now)
         # First, as an answer among the effects may have to wait for them.
         return self._registry.take_saves() + self.board.take_saves() + effects
 
@@ -58,6 +70,18 @@ class Coordinator:
                 return self._attempts.on_prepared(node, message)
             case m.Revoked() if node := self.view.by_link.get(link):
                 return self._attempts.on_signalled(node, message)
+            case m.SeatNews() if link in self.view.by_link:
+                return self.actors.on_news(link, message, now)
+            case m.Cached() if node := self.view.by_link.get(link):
+                self.view.set_copies(node, message.added, message.removed)
+            case m.Locate() if node := self.view.by_link.get(link):
+                return [Send(link, self.blobs.locate(node, message.blob_id))]
+            case m.Hold():
+                self.blobs.on_hold(link, message, now)
+            case m.Watch():
+                return self.actors.on_watch(link, message)
+            case m.Goodbye():
+                self._on_client_gone(link, True, now)
             case m.Request():
                 return self.manager.on_request(link, message, now, self._desk.link_holding(message.request.id))
             case m.Cancel():
@@ -79,8 +103,9 @@ class Coordinator:
         return []
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        self._on_client_gone(link, False, now)
         effects = self._registry.on_link_closed(link, now)
-        return self._after_saves(effects + self.manager.on_link_closed(link) + self._desk.on_link_closed(link, now))
+        return self._finish(effects + self.manager.on_link_closed(link) + self._desk.on_link_closed(link, now), now)
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
@@ -88,13 +113,24 @@ class Coordinator:
         effects = [
             *self._registry.check_silence(now),
             *self.board.advance(now),
+            *self.actors.advance(now),
             *self._planner.run(now),
+            *self._deadlocks.check(now),
+            *self.blobs.sweep(now),
             *self._infeasible.check(now),
             *self._contention.update(now),
             *self._registry.cells.feed(now),
             *self._desk.answer_polled(now),
         ]
-        return self._after_saves(effects)
+        return self._finish(effects, now)
+
+    def _on_client_gone(self, link: Link, is_for_good: bool, now: Instant) -> None:
+        self.blobs.on_link_closed(link, is_for_good, now)
+        self.actors.on_link_closed(link, is_for_good, now)
+
+    def _on_node_gone(self, name: str, was_draining: bool, now: Instant) -> None:
+        self._attempts.on_node_gone(name, was_draining, now)
+        self.actors.on_node_gone(name, now)
 
     def _on_register(self, link: Link, message: m.Register, now: Instant) -> list[Effect]:
         if link in self.view.by_link:
@@ -109,6 +145,7 @@ class Coordinator:
         joining = self._registry.on_register(link, message, now)
         # Superseded commands are killed before the echo can extend their fence.
         effects += self._attempts.on_register(link, message, was_draining, now)
+        effects += self.actors.on_register(link, message, now)
         return [*effects, *_echo(link, message.status), Send(link, self._queues.rules()), *joining]
 
     def _welcome(self, machine: str) -> m.Welcome:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from cluster_mgr.actors import ActorAsk, Actors
 from cluster_mgr.asks import Asker, AskRelay
 from cluster_mgr.durable import AnswerWhenSaved
 from cluster_mgr.holdings import Holdings
@@ -48,6 +49,7 @@ class Desk:
         planner: Planner,
         board: Board,
         queues: Queues,
+        actors: Actors,
         now: Instant,
     ) -> None:
         self._manager = manager
@@ -58,7 +60,8 @@ class Desk:
         self._board = board
         self._queues = queues
         self._jobs = JobWindow(board, manager, now)
-        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs)
+        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs, actors)
+        self._actors = actors
         self._pending: list[_Pending] = []
         # For nodes that cannot be reached just now, and will soon be back or lost.
         self._held_orders: list[tuple[Asker, Order]] = []
@@ -66,6 +69,8 @@ class Desk:
         self._relay = AskRelay()
 
     def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
+        if isinstance(message, ActorAsk):
+            return self._actors.on_ask(asker, message, now)
         if isinstance(message, JobAsk):
             return self._jobs.on_ask(asker, message, now)
         match message:
@@ -76,6 +81,8 @@ class Desk:
                 return self._queues.change(message) + self._poll(asker, message, self._nodes, now)
             case m.Drain() | m.Cordon() | m.Uncordon():
                 return self._order(asker, message, now)
+            case m.Hello():
+                return [asker.answer(m.Welcome("", "", ()))]
             case m.Durably():
                 return [AnswerWhenSaved(asker, message.message)]
             case m.Renew() | m.Return() if self.link_holding(message.lease_id):
@@ -182,9 +189,9 @@ class Desk:
     def _why(self, name: str, now: Instant) -> m.Message:
         if text := self._explainer.why(name, now):
             return m.Explanation(text)
-        lists = "`leaselet jobs`, `leases`, `nodes` and `queues` list them"
+        lists = "`leaselet jobs`, `leases`, `actors`, `nodes` and `queues` list them"
         return m.Refused(
-            ErrorCode.NOT_FOUND, f"{name!r} is no job, live lease, waiting request, node or queue; {lists}"
+            ErrorCode.NOT_FOUND, f"{name!r} is no job, live lease, waiting request, actor, node or queue; {lists}"
         )
 
     def _unknown_node(self, name: str) -> m.Refused:

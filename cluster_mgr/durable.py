@@ -36,6 +36,7 @@ class Table(StrEnum):
     JOBS = "jobs"
     PROGRESS = "progress"
     ITEMS = "items"
+    ACTORS = "actors"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,8 @@ class Saved:
 
     nodes: list[StoredNode] = field(default_factory=list)
     rows: Mapping[Table, Mapping[str, str]] = field(default_factory=dict)
+    # Their files are their own index.
+    blobs: list[str] = field(default_factory=list)
 
     def read(self, table: Table, kind: type[_Row]) -> dict[str, _Row]:
         """Raises UnreadableRow."""

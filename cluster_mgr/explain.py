@@ -29,6 +29,7 @@ _ENDS_WHEN = {
     LeaseKind.EXECUTOR: "its running call ends",
     LeaseKind.RAW: "its owner returns it",
     LeaseKind.COMMAND: "its command exits",
+    LeaseKind.ACTOR: "its running calls have ended, and its actor's state is at the head",
 }
 _NOUNS = {"cpus": "CPUs", "gpus": "GPUs"}
 
@@ -130,8 +131,10 @@ def explain_holding(holding: Holding, drain: DrainProgress | None, now: Instant)
         awaited = "its inputs" if info.state is LeaseState.FETCHING else "a worker to start"
         awaited = "the rest of its gang" if info.kind is LeaseKind.COMMAND else awaited
         return f"{info.id} was requested {age} ago, is placed on {info.node}, and waits for {awaited}."
-    held = f"It has held {info.demand.describe()} for {age}, for {who(info.account)}."
+    held = f"It has held {info.shape.demand.describe()} for {age}, for {who(info.account)}."
     text = f"{info.id} is {info.state} on {info.node}. {held}"
+    if info.is_blocked:
+        text += " It waits for nested work, and has lent its CPUs."
     if info.state is LeaseState.REVOKING and (drain or holding.recalled):
         cause = f"Its node is draining{deadline(drain)}" if drain else "Its room is owed to someone else"
         text += f"\n{cause}. It ends when {_ENDS_WHEN[info.kind]}."

@@ -26,6 +26,7 @@ class Holdings:
         self._by_id: dict[str, list[Holding]] = {}
         # The granted leases that something other than a drain may end, oldest first.
         self.revocable: dict[Account, dict[Holding, None]] = {}
+        self.blocked: dict[Holding, None] = {}
 
     def __iter__(self) -> Iterator[Holding]:
         return (holding for held in self._by_node.values() for holding in held.values())
@@ -51,6 +52,8 @@ class Holdings:
             self._uncount(holding)
         holding.info, holding.since = info, now - info.age_s
         self._shares.add(info.account, info.demand)
+        if info.is_blocked:
+            self.blocked[holding] = None
         if info.state in GRANTED and info.account.preemptible is not False:
             self.revocable.setdefault(info.account, {})[holding] = None
 
@@ -68,6 +71,7 @@ class Holdings:
 
     def _uncount(self, holding: Holding) -> None:
         account = holding.info.account
+        self.blocked.pop(holding, None)
         self._shares.add(account, holding.info.demand, -1)
         if holding in self.revocable.get(account, ()):
             del self.revocable[account][holding]

@@ -165,7 +165,9 @@ class ClusterLeaseManager:
         effects: list[Effect] = []
 
         def serve(ticket: Ticket) -> bool:
-            if self._head and ticket.rejections >= _MAX_REJECTIONS:
+            # Only the head knows which other nodes have the inputs.
+            is_for_head = ticket.request.inputs and not self.placer.best_stocked(ticket.request)
+            if self._head and (ticket.rejections >= _MAX_REJECTIONS or is_for_head):
                 self.line.remove(ticket)
                 effects.append(self._send(ticket, self._head, now))
                 return True

@@ -1,9 +1,10 @@
 """Picks a node for a request: pins, then preferences, then the strategy."""
 
 import math
+from collections import Counter
 from random import Random
 
-from cluster_mgr.view import Candidates, NodeView, View
+from cluster_mgr.view import Candidates, NodeView, View, rank
 from lease_core.leases import LeaseRequest, Strategy
 
 # Managers decide at once from like views. If all took the best node, most would be rejected.
@@ -23,6 +24,8 @@ class Placer:
             return self._view.available(shape, shape.node)
         if request.prefer_node and (preferred := self._view.available(shape, request.prefer_node)):
             return preferred
+        if request.inputs and shape.strategy is Strategy.HYBRID and (stocked := self.best_stocked(request)):
+            return stocked
         candidates = self._view.candidates(shape)
         if not candidates.ranked:
             return None
@@ -34,6 +37,12 @@ class Placer:
         elif shape.strategy is Strategy.HYBRID:
             name = self._among_the_best(candidates)
         return self._view.nodes[name]
+
+    def best_stocked(self, request: LeaseRequest) -> NodeView | None:
+        """Of the nodes with room, the one that has most of the inputs, if any has some."""
+        counts = Counter(name for blob_id in request.inputs for name in self._view.copies.get(blob_id, ()))
+        nodes = filter(None, (self._view.available(request.shape, name) for name in counts))
+        return min(nodes, key=lambda node: (-counts[node.name], rank(request.shape, node), node.name), default=None)
 
     def _next_in_turn(self, candidates: Candidates) -> str:
         # All ranks are equal, so the list is in order of name.

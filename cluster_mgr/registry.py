@@ -113,6 +113,7 @@ class Registry:
         self._records[spec.name] = _Record(now)
         node = self._view.add(spec, message.status.load, link)
         self._manager.shares.add_capacity(spec.total)
+        self._view.set_copies(node, message.blobs, ())
         self.cells.join(spec.name)
         self.on_status(node, message.status, now)
         if record and reply.mark is not None:
@@ -195,6 +196,7 @@ class Registry:
     def _take_out(self, node: NodeView) -> None:
         self._manager.on_unreachable(node)
         self._holdings.clear(node.name)
+        self._view.set_copies(node, (), list(node.blobs))
         self.cells.leave(node.name)
         if node.load.state not in GONE:
             self._manager.shares.add_capacity(node.spec.total, -1)

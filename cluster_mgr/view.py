@@ -28,6 +28,7 @@ class NodeView:
     room: Room
     # What has been sent to the node and is not yet counted in its load, by lease id.
     proposals: dict[str, Demand] = field(default_factory=dict)
+    blobs: set[str] = field(default_factory=set)
     # What the open plans have evicted, by lease id, each with its devices.
     leaving: dict[str, tuple[Demand, tuple[int, ...]]] = field(default_factory=dict)
 
@@ -94,6 +95,8 @@ class View:
         # Only the head may place on a contended node.
         self.is_heads = is_heads
         self.promises_made = 0
+        # The nodes that have each blob. An agent knows only its own.
+        self.copies: dict[str, set[str]] = {}
         # The nodes that something is leaving.
         self.vacated: dict[str, None] = {}
         self._indexes: dict[Shape, Candidates] = {}
@@ -108,7 +111,9 @@ class View:
         return node
 
     def remove(self, name: str) -> None:
-        self.set_link(self.nodes.pop(name), "")
+        node = self.nodes.pop(name)
+        self.set_link(node, "")
+        self.set_copies(node, (), list(node.blobs))
         self.membership += 1
         self._touch(name)
 
@@ -138,6 +143,16 @@ class View:
             if link:
                 self.by_link[link] = node
             self._touch(node.name)
+
+    def set_copies(self, node: NodeView, added: Iterable[str], removed: Iterable[str]) -> None:
+        for blob_id in added:
+            node.blobs.add(blob_id)
+            self.copies.setdefault(blob_id, set()).add(node.name)
+        for blob_id in node.blobs.intersection(removed):
+            node.blobs.remove(blob_id)
+            self.copies[blob_id].remove(node.name)
+            if not self.copies[blob_id]:
+                del self.copies[blob_id]
 
     def takes_grants(self, node: NodeView) -> bool:
         is_barred = not self.is_heads and node.load.contended

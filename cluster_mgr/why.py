@@ -3,6 +3,7 @@
 from collections import Counter
 
 from cluster_mgr import explain
+from cluster_mgr.actors import Actor, Actors
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.jobs.job import Job
 from cluster_mgr.jobs.window import JobWindow, hold_up
@@ -25,6 +26,7 @@ class Explainer:
         planner: Planner,
         queues: Queues,
         jobs: JobWindow,
+        actors: Actors,
     ) -> None:
         self._manager = manager
         self._view = manager.view
@@ -33,19 +35,35 @@ class Explainer:
         self._planner = planner
         self._queues = queues
         self._jobs = jobs
+        self._actors = actors
 
     def why(self, name: str, now: Instant) -> str:
         """Empty if the name is unknown."""
         if holding := self._holdings.find(name):
+            if (actor := self._actors.live.get(name.rpartition(".")[0])) and actor.lease_id == name:
+                return self._actor(actor, now)
             return explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
         if ticket := self._manager.tickets.get(name):
             return self._waiting(ticket, now)
         if name in self._view.nodes:
             text = explain.explain_node(self._registry.info(name, now), self._holdings.on_node(name), now)
+            stuck = (actor for actor in self._actors.live.values() if actor.node == name and actor.reason)
+            text += "".join(printable(f" Actor {actor.spec.name or actor.spec.id}: {actor.reason}.") for actor in stuck)
             return text + (f" Room is held there for {some(held)}." if (held := self._planner.held_for(name)) else "")
         if job := self._jobs.find(name):
             return self._job(job, now)
+        if actor := self._actors.find(name):
+            return self._actor(actor, now)
         return next((explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == name), "")
+
+    def _actor(self, actor: Actor, now: Instant) -> str:
+        name = f"Actor {actor.spec.name or actor.spec.id} ({actor.spec.class_name})"
+        lines = [printable(f"{name} is {actor.state}{actor.reason and ': '}{actor.reason}.")]
+        if holding := self._holdings.find(actor.lease_id):
+            lines.append(explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now))
+        elif ticket := self._manager.tickets.get(actor.lease_id):
+            lines.append(self._waiting(ticket, now))
+        return "\n".join(lines)
 
     def _job(self, job: Job, now: Instant) -> str:
         info, lines = self._jobs.info(job, now), []

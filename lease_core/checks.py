@@ -1,5 +1,8 @@
 """Checks what arrives on a link before any state machine sees it. Raises as the checks in `names` do."""
 
+import re
+from collections.abc import Sequence
+
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import LimitExceeded
@@ -31,6 +34,13 @@ def check_message(message: m.Message) -> None:
             check_name("queue", spec.name)
             if not spec.weight or any(amount < 0 for _, amount in (*spec.guarantee, *spec.cap)):
                 raise ValueError(f"the settings of queue {spec.name} make no sense")
+        case m.CreateActor(spec=actor):
+            _check_request(actor.request)
+            check_name("id", actor.id)
+            check_name("name", actor.name or "none")
+            check_blob_ids([actor.recipe])
+        case m.ActorCalls() if not message.numbers:
+            raise ValueError("a batch needs a call")
         case m.Signal():
             signal_name(message.name)
         case m.Drain():
@@ -65,6 +75,8 @@ def check_job(spec: JobSpec) -> None:
     ):
         if size_bytes > limits.MAX_COMMAND_BYTES:
             raise LimitExceeded(f"the {what} takes {size_bytes:,} bytes; the limit is {limits.MAX_COMMAND_BYTES:,}")
+    if command.workdir and command.workdir not in spec.request.inputs:
+        raise ValueError("the workdir must be among the inputs")
     if signal_name(command.signal) != command.signal:
         raise ValueError(f"signal must be a name such as 'TERM', not {command.signal!r}")
     if gang and not (0 < gang.per_node <= gang.minimum <= gang.size <= limits.MAX_RANKS):
@@ -102,8 +114,15 @@ def _check_request(request: LeaseRequest, is_command: bool = False) -> None:
         check_name("node", name)
     for text in (request.account.user, request.account.owner, request.account.holder, request.shape.python):
         check_text("a name in the request", text, limits.MAX_NAME_CHARS)
-    if request.inputs:
-        raise ValueError("no node can fetch inputs")
+    check_blob_ids(request.inputs)
+
+
+def check_blob_ids(blob_ids: Sequence[str]) -> None:
+    """They name files."""
+    if len(blob_ids) > limits.MAX_ARRAY_RANGES:
+        raise LimitExceeded(f"there are {len(blob_ids):,} inputs; the limit is {limits.MAX_ARRAY_RANGES:,}")
+    if not all(re.fullmatch("[0-9a-f]{64}", blob_id) for blob_id in blob_ids):
+        raise ValueError("a blob's name is its SHA-256, in hexadecimal")
 
 
 def _check_demand(demand: Demand) -> None:

@@ -32,6 +32,14 @@ class LeaseRevoked(LeaseletError):
     """The lease ended under a call that cannot move to another."""
 
 
+class ActorLost(LeaseletError):
+    """The actor has died or was stopped, or it crashed in this call."""
+
+
+class Deadlock(LeaseletError):
+    """A call waits for nested work that can never start."""
+
+
 class DrainRefused(LeaseletError):
     """An idle drain found leases on the node."""
 
@@ -49,7 +57,7 @@ class LimitExceeded(LeaseletError):
 
 
 class NotFound(LeaseletError, ValueError):
-    """No node, lease, job or queue has that name."""
+    """No node, lease, job, queue, actor or blob has that name."""
 
 
 class RemoteError(LeaseletError):
@@ -67,6 +75,7 @@ class ErrorCode(StrEnum):
     LIMIT_EXCEEDED = "limit_exceeded"
     NOT_FOUND = "not_found"
     INVALID = "invalid"
+    DEADLOCK = "deadlock"
     STORE_FAILED = "store_failed"
 
     def error(self, message: str) -> Exception:
@@ -84,5 +93,6 @@ _ERRORS: dict[ErrorCode, type[Exception]] = {
     ErrorCode.LIMIT_EXCEEDED: LimitExceeded,
     ErrorCode.NOT_FOUND: NotFound,
     ErrorCode.INVALID: ValueError,
+    ErrorCode.DEADLOCK: Deadlock,
     ErrorCode.STORE_FAILED: LeaseletError,
 }

@@ -44,6 +44,8 @@ class Command:
     # It starts only once a client has attached to it, and ends when that client goes.
     is_attached: bool = False
     has_terminal: bool = False
+    # The blob to unpack and run in, instead of `cwd`. It is among the request's inputs.
+    workdir: str = ""
 
 
 @dataclass(frozen=True, slots=True)

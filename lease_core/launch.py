@@ -19,6 +19,9 @@ class Launch:
     parent_pid: int | None = None
     # Logs only warnings and errors.
     quiet: bool = False
+    # Where blobs go, and how much room they may take. None: beside the store or a temporary folder, and half the disk.
+    blob_folder: str | None = None
+    blob_bytes: int | None = None
 
     def environment(self) -> dict[str, str]:
         return {**os.environ, _VARIABLE: json.dumps(asdict(self))}

@@ -1,6 +1,6 @@
 """Lease requests, and the states that a lease goes through."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from lease_core import limits
@@ -50,6 +50,8 @@ class LeaseKind(StrEnum):
     RAW = "raw"
     # One rank of a job. The head owns it, and it ends when its command does.
     COMMAND = "command"
+    # The head asks for it, and the node moves the actor out when it is revoked.
+    ACTOR = "actor"
 
 
 class RevokeCause(StrEnum):
@@ -129,6 +131,8 @@ class LeaseRequest:
     inputs: tuple[str, ...] = ()
     # For each call, or each attempt of a command.
     time_limit_s: float | None = None
+    # The lease of the call that asks, if it is nested.
+    parent: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +146,11 @@ class LeaseInfo:
     gpu_ids: tuple[str, ...]
     # Since the grant, or since the request if there is no grant yet.
     age_s: float
+    parent: str = ""
+    # It waits for nested work, and has lent its CPUs.
+    is_blocked: bool = False
 
     @property
     def demand(self) -> Demand:
-        return self.shape.demand
+        """What it holds now."""
+        return replace(self.shape.demand, cpus=0) if self.is_blocked else self.shape.demand

@@ -4,7 +4,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-# One call's pickled arguments or result, or one pickled function or global.
+# One call's pickled result, or one pickled function or global.
 MAX_PAYLOAD_BYTES = GIB
 # Payloads travel in pieces, so that no copy stalls an agent's loop.
 CHUNK_BYTES = MIB
@@ -35,6 +35,14 @@ MAX_GONE_NODES = 10_000
 # An executor asks for as many more leases as it holds, within these bounds.
 MIN_OPEN_REQUESTS = 16
 MAX_OPEN_REQUESTS = 1024
+
+# Parts of a call's arguments go as blobs from this size on.
+BLOB_FROM_BYTES = 2 * MIB
+MAX_WORKDIR_BYTES = 512 * MIB
+MAX_WORKDIR_FILES = 100_000
+MAX_ACTORS = 100_000
+# One caller's unanswered calls at one actor. The rest wait in the client.
+MAX_ACTOR_CALLS = 1000
 
 MAX_QUEUES = 1000
 MAX_PRIORITY = 10**9
@@ -69,6 +77,15 @@ FENCE_S = 8.0
 FENCED_RERUN_S = 15.0
 # A standby takes over when the active head has not renewed for this long.
 HEAD_TERM_S = 6.0
+# For jobs and actors. The fence can have been extended just before the node was lost.
+FENCED_REQUEUE_S = FENCE_S + 1
+# A link that merely broke is back within this long, and its node's jobs and actors then simply go on.
+REJOIN_S = 1.5
+# A blob is freed this long after its last reference was dropped; or after its last holder was lost.
+BLOB_GRACE_S = 5.0
+BLOB_ORPHAN_S = 60.0
+# How long a node keeps a large argument that no call uses.
+ARGUMENT_IDLE_S = 10.0
 SIGTERM_DEADLINE_S = 25.0
 CONNECT_TIMEOUT_S = 5.0
 JOIN_TIMEOUT_S = 3.0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lease_core.actors import ActorInfo, ActorSpec
 from lease_core.errors import ErrorCode
 from lease_core.jobs import Command, JobInfo, JobSpec, LogChunk
 from lease_core.labels import Pairs
@@ -113,6 +114,8 @@ class Register:
     status: Status
     # Commands that have ended, and whose Reports will follow.
     unreported: tuple[str, ...] = ()
+    seats: tuple[SeatNews, ...] = ()
+    blobs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -432,6 +435,101 @@ class Resize:
     columns: int
 
 
+# Blobs. Their content goes by RPCs of its own, so that it holds up no link.
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """A client's references. They last as long as its link to the head."""
+
+    added: tuple[str, ...]
+    removed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Cached:
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Locate:
+    blob_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Located:
+    blob_id: str
+    # Of other nodes that have it.
+    addresses: tuple[str, ...]
+    is_kept: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    blob_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    """Asks a client to upload a large argument, or else to say that it is Lacking."""
+
+    blob_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Lacking:
+    blob_id: str
+
+
+# Actors. Each place that one lives in is a seat, named by its lease.
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Answered by an ActorList now, and at each change. One that `owns` it ends it by going."""
+
+    actor_id: str
+    owns: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ActorCalls:
+    """Answered by Results under these numbers, or by Ended, whose `last_started` is one of them."""
+
+    lease_id: str
+    numbers: tuple[int, ...]
+    payload: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    """Starts an actor under a granted lease: from its saved state if there is one, else by its constructor."""
+
+    lease_id: str
+    recipe: str
+    saved: str
+    attempt: int
+    env: Pairs = ()
+
+
+@dataclass(frozen=True, slots=True)
+class SeatNews:
+    """With `saved` or a `cause` it is the last. RETURNED: the actor could not be made, and never will be."""
+
+    lease_id: str
+    is_ready: bool = False
+    saved: str = ""
+    pins: tuple[str, ...] = ()
+    cause: EndCause | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Dismiss:
+    lease_id: str
+
+
 # Questions and orders. Each travels in an Ask, so that whoever gets it can pass it on.
 
 
@@ -590,6 +688,27 @@ class LogPage:
     has_ended: bool
 
 
+@dataclass(frozen=True, slots=True)
+class CreateActor:
+    spec: ActorSpec
+
+
+@dataclass(frozen=True, slots=True)
+class ListActors:
+    # A name or an id. Empty: all that live.
+    name: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class StopActor:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ActorList:
+    actors: tuple[ActorInfo, ...]
+
+
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
     | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
@@ -597,6 +716,8 @@ Message = (
     | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Recall
     | Status | Heard | Poll | Peers | Contended | Rules
     | Launch | Prepared | Commit | Stop | Report | Stored
+    | Hold | Cached | Locate | Located | Forget | Want | Lacking
+    | Watch | ActorCalls | Seat | SeatNews | Dismiss | CreateActor | ListActors | StopActor | ActorList
     | Attach | Input | InputTaken | Signal | Resize
     | Ask | Answer | Durably | Done | Drain | Cordon | Uncordon
     | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation | PreviewDrain | MoveList
@@ -607,7 +728,7 @@ Message = (
 
 def weight_bytes(message: Message) -> int:
     """About what it takes to hold or send."""
-    if isinstance(message, (Calls, Results, Output, Input)):
+    if isinstance(message, (Calls, Results, Output, Input, ActorCalls)):
         return 256 + len(message.payload)
     if isinstance(message, Launch):
         return 256 + len(message.command.env) + sum(map(len, message.command.argv))
@@ -624,6 +745,11 @@ def refuse_protocol(theirs: int) -> Refused | None:
         return None
     text = f"the cluster speaks protocol {PROTOCOL} and this Leaselet speaks {theirs}: install the same release on both"
     return Refused(ErrorCode.UNAVAILABLE, text)
+
+
+def no_such_blob(blob_id: str) -> Refused:
+    causes = "nothing referred to it any more, or it is another cluster's"
+    return Refused(ErrorCode.NOT_FOUND, f"the stored value {blob_id[:12]} is gone: {causes}")
 
 
 def no_such_lease(lease_id: str) -> Refused:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from lease_core.calls.context import Context, context
 from lease_core.errors import (
+    ActorLost,
     AuthError,
     ClusterUnavailable,
+    Deadlock,
     DrainRefused,
     Infeasible,
     LeaseletError,
@@ -25,19 +27,25 @@ from lease_core.errors import (
 
 if TYPE_CHECKING:
     from leaselet import aio as aio
+    from leaselet._actor import ActorHandle
     from leaselet._client import Client, connect
     from leaselet._executor import Executor
     from leaselet._job import Job
     from leaselet._lease import Lease
     from leaselet._local_cluster import LocalCluster, LocalHead, LocalNode
-    from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
+    from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
+    from leaselet._ref import Ref
 
 __version__ = "0.1.0"
 __all__ = [
+    "ActorHandle",
+    "ActorLost",
+    "ActorRecord",
     "AuthError",
     "Client",
     "ClusterUnavailable",
     "Context",
+    "Deadlock",
     "DrainRecord",
     "DrainRefused",
     "Executor",
@@ -57,6 +65,7 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "QueueRecord",
+    "Ref",
     "RemoteError",
     "TimeLimitExceeded",
     "Unschedulable",
@@ -82,6 +91,9 @@ _LAZY = {
     "LeaseRecord": "_records",
     "NodeRecord": "_records",
     "Job": "_job",
+    "ActorHandle": "_actor",
+    "ActorRecord": "_records",
+    "Ref": "_ref",
     "JobRecord": "_records",
     "MoveRecord": "_records",
     "QueueRecord": "_records",

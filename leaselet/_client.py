@@ -4,19 +4,32 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Self, Unpack
 
 from lease_core import limits
 from lease_core.leases import LeaseKind
+from lease_core.messages import StopActor
 from lease_core.quantities import parse_duration
-from leaselet import _home
+from leaselet import _actor, _home, _ref
+from leaselet._actor import ActorHandle
 from leaselet._control import Control
 from leaselet._executor import Executor, executor_on
 from leaselet._job import Job
 from leaselet._job_request import Argument, ArrayLike, job_request
 from leaselet._lease import Lease, LeaseOwner
 from leaselet._options import ExecutorOptions, LeaseOptions, check_options
-from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
+from leaselet._records import (
+    ActorRecord,
+    DrainRecord,
+    JobRecord,
+    LeaseRecord,
+    MoveRecord,
+    NodeRecord,
+    QueueRecord,
+    read_actor,
+)
+from leaselet._ref import Ref
 from leaselet._session import Session
 
 
@@ -36,6 +49,7 @@ class Client:
         address, token = _home.find_cluster(address, token)
         self.address: str = address
         self._session = Session(address, token)
+        self._session.client = weakref.ref(self)
         # Long enough for a standby to take over.
         patience_s = limits.HEAD_TERM_S + limits.CONNECT_TIMEOUT_S
         # A drain of the agent that was dialled works even with the head down.
@@ -77,6 +91,43 @@ class Client:
                 future.result().release()
             raise
 
+    def put(self, value: object) -> Ref:
+        """Stores a large value once. Each node that needs it gets one copy, which its workers share."""
+        self._check_open()
+        return _ref.put(self._session, value)
+
+    def actor(
+        self,
+        cls: type,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        restarts: int = 0,
+        **options: Unpack[LeaseOptions],
+    ) -> ActorHandle:
+        """Makes `cls(*args, **kwargs)` in a worker of its own. A drain moves it, with its state.
+
+        With a `name` it outlives this client. `restarts` is how often it begins afresh after a crash.
+        """
+        self._check_open()
+        return _actor.create(self._session, self._control, cls, args, kwargs, name, restarts, options)
+
+    def get_actor(self, name: str) -> ActorHandle:
+        """Raises `NotFound` if no live actor has that name or id."""
+        self._check_open()
+        return _actor.find(self._session, self._control, name)
+
+    def stop_actor(self, actor: ActorHandle | str) -> None:
+        """Kills it, and frees its name. Its unanswered calls fail with `ActorLost`."""
+        actor_id = _actor.id_of(actor)
+        self._control.ask(StopActor(actor_id))
+        if channel := self._session.actors.get(actor_id):
+            channel.on_stopped()
+
+    def actors(self) -> list[ActorRecord]:
+        return list(map(read_actor, self._control.actors()))
+
     def submit_job(
         self,
         command: Sequence[Argument],
@@ -100,6 +151,7 @@ class Client:
         request = job_request(
             command,
             options,
+            partial(self._session.transfers.store, self._session.router.heads),
             name=name,
             nodes=nodes,
             ranks=ranks,
@@ -146,9 +198,9 @@ class Client:
         """All live leases and waiting requests, oldest first."""
         return self._control.leases()
 
-    def why(self, id: str) -> str:
-        """Says what a job or a request waits for, or what a lease, a node or a queue is doing."""
-        return self._control.why(id)
+    def why(self, id: str | ActorHandle) -> str:
+        """Says what a job or a request waits for, or what a lease, an actor, a node or a queue is doing."""
+        return self._control.why(_actor.id_of(id) if isinstance(id, ActorHandle) else id)
 
     def drain(
         self,

@@ -1,4 +1,4 @@
-"""Questions and orders, through the public unary RPCs."""
+"""Questions and orders, through unary RPCs."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,15 +7,18 @@ from typing import Any, TypeVar
 
 import grpc
 
+from lease_core.actors import ActorInfo
 from lease_core.errors import ClusterUnavailable
 from lease_core.jobs import LogChunk, RankInfo
-from lease_core.messages import LogPage
+from lease_core.messages import ActorList, Answer, Ask, Hello, ListActors, LogPage, Message, Refused, Welcome
 from lease_core.names import check_choice, check_name, check_text
 from lease_core.nodes import DrainReason
 from lease_core.quantities import parse_duration
 from lease_core.queues import QueueSpec
+from lease_core.rpc import codec
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
 from lease_core.rpc.public import write_amounts
 from lease_core.rpc.security import Security
@@ -133,6 +136,34 @@ class Control:
         chunks = tuple(LogChunk(c.item, c.attempt, c.rank, c.offset, c.stderr, c.data) for c in page.chunks)
         return LogPage(chunks, page.cursor, page.has_ended)
 
+    def actors(self, name: str = "") -> tuple[ActorInfo, ...]:
+        listed = self.ask(ListActors(name))
+        assert isinstance(listed, ActorList)
+        return listed.actors
+
+    def heads(self) -> list[str]:
+        """Its own addresses, unless those are an agent's."""
+        welcome = self.ask(Hello())
+        assert isinstance(welcome, Welcome)
+        return welcome.head.split(",") if welcome.head else [self.address]
+
+    def ask(self, message: Message) -> Message:
+        """By the private protocol."""
+
+        def exchange(channel: grpc.Channel, **options: Any) -> Message:
+            envelope = LinksStub(channel).Exchange(next(codec.envelopes([Ask(0, message)])), **options)
+            answer = codec.open_envelope(envelope)[0]
+            if isinstance(answer, Answer) and not isinstance(answer.message, Refused):
+                return answer.message
+            refusal = answer.message if isinstance(answer, Answer) else None
+            raise (
+                refusal.code.error(refusal.message)
+                if isinstance(refusal, Refused)
+                else ClusterUnavailable("that node has left")
+            )
+
+        return self._try_each(exchange)
+
     def follow(self, drains: list[DrainRecord]) -> Iterator[list[DrainRecord]]:
         """Yields how the drains stand, until no node is still draining."""
         pause_s = _FIRST_POLL_S
@@ -149,17 +180,22 @@ class Control:
             yield drains
 
     def _call(self, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
+        return self._try_each(lambda channel, **options: method(LeaseletStub(channel))(request, **options))
+
+    def _try_each(self, call: Callable[..., _Reply]) -> _Reply:
         give_up_at = time.monotonic() + self._patience_s
         while not self.is_closed:
             unavailable: Exception | None = None
             for address in dict.fromkeys([self.address, *self._channels]):
                 try:
-                    reply = self._call_at(address, method, request)
+                    reply = self._call_at(address, call)
                     self.address = address
                     return reply
                 except grpc.RpcError as failure:
                     code, text = interpret(failure.code(), failure.details(), address)
-                error = code.error(text)
+                    error = code.error(text)
+                except ClusterUnavailable as failure:
+                    error = failure
                 if not isinstance(error, ClusterUnavailable):
                     raise error
                 unavailable = unavailable or error
@@ -168,11 +204,10 @@ class Control:
             time.sleep(_RETRY_S)
         raise ClusterUnavailable("the client was closed")
 
-    def _call_at(self, address: str, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
+    def _call_at(self, address: str, rpc: Callable[..., _Reply]) -> _Reply:
         def call() -> _Reply:
             _at_exit.spare(self._channels[address])
-            stub = LeaseletStub(self._channels[address])
-            return method(stub)(request, metadata=self.security.metadata, timeout=_TIMEOUT_S)
+            return rpc(self._channels[address], metadata=self.security.metadata, timeout=_TIMEOUT_S)
 
         try:
             return call()

@@ -22,6 +22,8 @@ from lease_core.errors import LeaseRevoked, WorkerLost
 from lease_core.leases import LeaseKind
 from lease_core.quantities import check_count
 from leaselet import _at_exit, _home, _mapping
+from leaselet._blocking import blocked
+from leaselet._inputs import ship
 from leaselet._options import ExecutorOptions, Options, check_options
 from leaselet._processes import private_cluster
 from leaselet._session import Session
@@ -63,7 +65,8 @@ class _Core:
                 call.future.cancel()
         self._post(lambda: self.pool.shut_down(cancel_futures, time.monotonic()))
         if wait and not self.session.settler.is_current_thread:
-            self._closed.wait()
+            with blocked():
+                self._closed.wait()
 
     def interrupt(self) -> None:
         self._post(partial(self.pool.abort, partial(LeaseRevoked, "the executor was interrupted"), cancels=True))
@@ -128,7 +131,8 @@ class Executor(concurrent.futures.Executor):
         max_tasks_per_child: int | None,
     ) -> None:
         setup: Initializer | None = (initializer, tuple(initargs)) if initializer else None
-        request = options.request_for(session.id, f"{session.id}.{next(_numbers)}")
+        options = ship(session, options)
+        request = options.request_for(session, f"{session.id}.{next(_numbers)}")
         idle_timeout_s = _LONG_IDLE_TIMEOUT_S if initializer or request.shape.demand.gpus else _IDLE_TIMEOUT_S
         settings = PoolSettings(
             # A worker's count of calls, like its fence, is kept only as long as its lease.
@@ -141,7 +145,7 @@ class Executor(concurrent.futures.Executor):
             idle_timeout_s=idle_timeout_s if options.idle_timeout_s is None else options.idle_timeout_s,
         )
         self._core = _Core(session, settings, owned.pop_all())
-        self._submitter = Submitter(session, self._core.pool, options.cwd, setup)
+        self._submitter = Submitter(session, self._core.pool, options, setup)
         weakref.finalize(self, self._core.shut_down, wait=False).atexit = False
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:

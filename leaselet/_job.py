@@ -9,6 +9,7 @@ from typing import TypeVar
 from lease_core.errors import ClusterUnavailable
 from lease_core.jobs import ENDED, LogChunk
 from lease_core.quantities import check_count, format_size, parse_duration
+from leaselet._blocking import blocked
 from leaselet._control import Control
 from leaselet._records import JobRecord
 
@@ -34,7 +35,8 @@ class Job:
         until = time.monotonic() + timeout_s
 
         def poll() -> JobRecord:
-            return self._control.wait_job(self.id, max(0.0, min(_LONG_POLL_S, until - time.monotonic())))
+            with blocked():
+                return self._control.wait_job(self.id, max(0.0, min(_LONG_POLL_S, until - time.monotonic())))
 
         while (record := patiently(self._control, poll, until)) is None or record.state not in ENDED:
             if time.monotonic() >= until:

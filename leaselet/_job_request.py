@@ -3,12 +3,13 @@
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lease_core import limits
 from lease_core.arrays import format_indexes
+from lease_core.blobs.content import Content
 from lease_core.jobs import Layout, signal_name
 from lease_core.leases import LeaseKind
 from lease_core.names import check_choice, check_name, check_text
@@ -32,6 +33,7 @@ _MAX_COUNT = 2**32 - 1
 def job_request(
     command: Sequence[Argument],
     options: Mapping[str, Any],
+    upload: Callable[[Content], object],
     *,
     name: str | None = None,
     nodes: int | None = None,
@@ -48,7 +50,7 @@ def job_request(
     checked = check_options({"infeasible_after": patience_s, **options}, LeaseKind.COMMAND)
     env = {key: value for key, value in os.environb.items() if key and not _NOT_INHERITED.fullmatch(key)}
     env |= {key.encode(): value.encode() for key, value in checked.env}
-    request = replace(checked.request_for("", ""), id=secrets.token_hex(16))
+    request = replace(checked.request_for(None, ""), id=secrets.token_hex(16))
     wire = pb.SubmitJobRequest(
         lease=public.write_request(request),
         command=_arguments(command),
@@ -67,9 +69,16 @@ def job_request(
         fenced=request.shape.fenced,
         attached=attached,
         terminal=terminal,
+        inputs=request.inputs,
     )
     # The head's own checks, so that a mistake raises even where the head cannot be reached.
     public_jobs.read_job(wire)
+    if checked.workdir:
+        from leaselet._workdir import pack
+
+        # The head keeps it for long enough for the job to take it over.
+        upload(content := pack(checked.workdir))
+        wire.workdir = content.id
     return wire
 
 

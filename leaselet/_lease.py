@@ -9,6 +9,8 @@ from functools import partial
 from typing import ParamSpec, Self, TypeVar
 
 from lease_core.messages import Granted
+from leaselet._blocking import new_future
+from leaselet._inputs import ship
 from leaselet._options import Options
 from leaselet._session import Session
 from leaselet._submitter import Submitter, setup_error
@@ -22,15 +24,16 @@ class LeaseOwner:
     """The user's end of a raw lease, from the request on."""
 
     def __init__(self, session: Session, client: object, options: Options) -> None:
+        options = ship(session, options)
         self.session = session
-        self.future: Future[Lease] = Future()
+        self.future: Future[Lease] = new_future()
         self.revoked = threading.Event()
         self.ended = threading.Event()
         self.kill_at: float | None = None
         # A client closes when it is dropped, which must wait for this lease.
         self._client = client
-        self.holder = RawLease(session.router, options.request_for(session.id, ""), options.env, self)
-        self.submitter = Submitter(session, self.holder, options.cwd, None)
+        self.holder = RawLease(session.router, options.request_for(session, ""), options.env, self)
+        self.submitter = Submitter(session, self.holder, options, None)
         self.future.add_done_callback(self._on_done)
         session.post(partial(session.router.adopt, self.holder))
 

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -12,6 +13,7 @@ from typing import Any
 from lease_core.calls.chunks import run_chunk
 from lease_core.calls.outcomes import unpack_exception
 from lease_core.quantities import check_count
+from leaselet._blocking import blocked
 
 # Submits one function with the arguments given.
 Submit = Callable[[tuple[Any, ...]], Future[Any]]
@@ -34,7 +36,7 @@ class MapCalls:
         if buffersize is not None:
             check_count("buffersize", buffersize, least=1)
         self._items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
-        self._submit = submitter_for(function if chunksize == 1 else partial(run_chunk, function))
+        self._submit = submitter_for(function if chunksize == 1 else partial(run_chunk, function, len(iterables)))
         self._on_done = on_done
         self._in_order: deque[Future[Any]] = deque()
         # With how many items each stands for.
@@ -48,7 +50,7 @@ class MapCalls:
             # Asking a spent zip again would take more from its longer inputs.
             self._items = iter(())
         if chunk:
-            future = self._submit(chunk[0] if self._chunksize == 1 else (chunk,))
+            future = self._submit(chunk[0] if self._chunksize == 1 else _spread(chunk))
             self.open[future] = len(chunk)
             future.add_done_callback(self._on_done) if self._on_done else self._in_order.append(future)
         return bool(chunk)
@@ -81,13 +83,22 @@ class MapCalls:
         self._in_order.clear()
 
 
+def _spread(chunk: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """End to end, so that references and futures among the items are top-level arguments."""
+    return tuple(argument for item in chunk for argument in item)
+
+
 def results(
     calls: MapCalls, finished: SimpleQueue[Future[Any]] | None, until: float | None, return_exceptions: bool
 ) -> Iterator[Any]:
     def next_finished() -> Future[Any]:
         left_s = None if until is None else max(0.0, until - time.monotonic())
         try:
-            future = calls.next_in_order() if finished is None else finished.get(timeout=left_s)
+            if finished is None:
+                future = calls.next_in_order()
+            else:
+                with blocked() if finished.empty() else nullcontext():
+                    future = finished.get(timeout=left_s)
         except Empty:
             raise TimeoutError from None
         future.exception(left_s)

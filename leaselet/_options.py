@@ -2,13 +2,14 @@
 
 import getpass
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from lease_core import limits
 from lease_core.addresses import python_version
-from lease_core.checks import check_terms
+from lease_core.calls.context import running
+from lease_core.checks import check_blob_ids, check_terms
 from lease_core.errors import LimitExceeded
 from lease_core.labels import Pairs, check_selectors
 from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
@@ -16,6 +17,8 @@ from lease_core.names import check_choice, check_name, check_text, printable, un
 from lease_core.quantities import check_count, parse_duration
 from lease_core.queues import DEFAULT_QUEUE
 from lease_core.resources import Demand
+from leaselet._ref import Ref
+from leaselet._session import Session
 
 # What Linux allows one variable.
 _MAX_VARIABLE_CHARS = 128 * limits.KIB - 2
@@ -42,6 +45,8 @@ class LeaseOptions(TypedDict, total=False):
     infeasible_after: float | str | None
     env: Mapping[str, str] | None
     cwd: str | os.PathLike[str] | None
+    workdir: str | os.PathLike[str] | None
+    inputs: Iterable[Ref]
 
 
 class ExecutorOptions(LeaseOptions, total=False):
@@ -56,9 +61,21 @@ class Options:
     retries: int
     rerun: bool
     idle_timeout_s: float | None
+    has_own_queue: bool
+    inputs: tuple[Ref, ...]
+    workdir: str | None
+    # The workdir, once it is uploaded.
+    shipped: Ref | None = None
 
-    def request_for(self, owner: str, holder: str) -> LeaseRequest:
-        return replace(self.request, account=replace(self.request.account, user=_user(), owner=owner, holder=holder))
+    def request_for(self, session: Session | None, holder: str) -> LeaseRequest:
+        """Nested work is in its parent's queue, unless it names one."""
+        is_nested = session is not None and session.is_nested
+        queue = running.queue if is_nested and not self.has_own_queue else self.request.account.queue
+        account = replace(
+            self.request.account, user=_user(), owner=session.id if session else "", holder=holder, queue=queue
+        )
+        inputs = tuple(dict.fromkeys(ref.id for ref in (*self.inputs, self.shipped) if ref))
+        return replace(self.request, account=account, inputs=inputs, parent=running.lease_id if is_nested else "")
 
 
 def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
@@ -81,6 +98,8 @@ def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
     patience_s = _optional_duration("infeasible_after", get("infeasible_after", limits.INFEASIBLE_AFTER_S))
     if (limit_s := _optional_duration("time_limit", get("time_limit"))) == 0:
         raise ValueError("time_limit must be above 0; None is no limit")
+    if get("cwd") is not None and get("workdir") is not None:
+        raise ValueError("give cwd or workdir, not both")
     preemptible = get("preemptible")
     account = Account(
         "",
@@ -97,7 +116,10 @@ def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
             "", shape, check_terms(account), kind, prefer_node, infeasible_after_s=patience_s, time_limit_s=limit_s
         ),
         env=_environment(get("env")),
-        cwd=_directory(get("cwd")),
+        cwd=_directory("cwd", get("cwd")),
+        workdir=_directory("workdir", get("workdir")),
+        inputs=_inputs(get("inputs", ())),
+        has_own_queue="queue" in given,
         retries=check_count("retries", get("retries", 3)),
         rerun=account.rerun,
         idle_timeout_s=_optional_duration("idle_timeout", get("idle_timeout")),
@@ -135,11 +157,20 @@ def _environment(env: object) -> Pairs:
     return tuple(sorted(env.items()))
 
 
-def _directory(cwd: object) -> str | None:
+def _inputs(inputs: object) -> tuple[Ref, ...]:
+    refs = (inputs,) if isinstance(inputs, Ref) or not isinstance(inputs, Iterable) else tuple(inputs)
+    for ref in refs:
+        if not isinstance(ref, Ref):
+            raise TypeError(f"inputs are references from client.put(), not {type(ref).__name__}")
+    check_blob_ids([ref.id for ref in refs if isinstance(ref, Ref)])
+    return tuple(ref for ref in refs if isinstance(ref, Ref))
+
+
+def _directory(what: str, cwd: object) -> str | None:
     if cwd is None:
         return None
     if not isinstance(cwd, (str, os.PathLike)):
-        raise TypeError(f"cwd must be a path, not {cwd!r}")
+        raise TypeError(f"{what} must be a path, not {cwd!r}")
     return os.path.abspath(os.fsdecode(cwd))
 
 

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from lease_core.actors import ActorInfo
 from lease_core.resources import BUILT_IN
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from lease_core.rpc.public import write_resources
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,6 +112,39 @@ class MoveRecord:
     #: Empty if it has nowhere to go.
     targets: tuple[str, ...]
     note: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ActorRecord:
+    id: str
+    #: None for one that lives only as long as the client that made it.
+    name: str | None
+    class_name: str
+    user: str
+    #: `waiting`, `starting` or `running`.
+    state: str
+    node: str | None
+    resources: dict[str, float]
+    #: How often it has moved with its state, and how often it has begun afresh.
+    moves: int
+    restarts: int
+    #: Why it waits, or cannot leave its node.
+    reason: str
+
+
+def read_actor(info: ActorInfo) -> ActorRecord:
+    return ActorRecord(
+        id=info.id,
+        name=info.name or None,
+        class_name=info.class_name,
+        user=info.user,
+        state=info.state.value,
+        node=info.node or None,
+        resources=_amounts(write_resources(dict(info.demand.amounts()))),
+        moves=info.moves,
+        restarts=info.crashes,
+        reason=info.reason,
+    )
 
 
 def read_node(wire: pb.Node) -> NodeRecord:

@@ -5,6 +5,7 @@ finaliser can strike anywhere in them and leave it whole.
 """
 
 import contextlib
+import hashlib
 import logging
 import os
 import secrets
@@ -14,18 +15,20 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from lease_core import limits
+from lease_core.calls.context import running
 from lease_core.effects import CloseLink, Effect, Send
 from lease_core.errors import ClusterUnavailable, ErrorCode
-from lease_core.messages import Message, Refused, Welcome
+from lease_core.messages import Lacking, Message, Refused, Welcome
 from lease_core.rpc.security import Security
 from leaselet import _at_exit
 from leaselet._link import StreamLink
 from leaselet._settler import Settler
-from leaselet.dispatch.calls import Dial
-from leaselet.dispatch.router import Holder, Router
+from leaselet._transfers import Transfers
+from leaselet.dispatch.calls import Dial, Upload
+from leaselet.dispatch.router import Part, Router
 
 _TICK_S = 0.025
 _IDLE_TICK_S = 5.0
@@ -54,6 +57,14 @@ class Session:
         # Once set, it is what all work fails with.
         self.closed: Callable[[], BaseException] | None = None
         self.security = Security(token)
+        # Tells which cluster a pickled handle or reference belongs to. It is too short to find the token by.
+        self.cluster = _cluster_of(token)
+        self.is_nested = token == running.token
+        self.transfers = Transfers(self.security)
+        # The way to each actor that has been called from here, by its id.
+        self.actors: dict[str, Any] = {}
+        # The Client that it belongs to, if any, and while that lives.
+        self.client: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
         self._posted: deque[Callable[[], object]] = deque()
         self._alarm: SimpleQueue[None] = SimpleQueue()
@@ -82,7 +93,7 @@ class Session:
         else:
             self._alarm.put(None)
 
-    def wake(self, holder: Holder) -> None:
+    def wake(self, holder: Part) -> None:
         if not holder.is_woken:
             holder.is_woken = True
             try:
@@ -254,8 +265,32 @@ class Session:
             elif isinstance(effect, CloseLink):
                 if link := self._links.pop(effect.link, None):
                     link.close()
+            elif isinstance(effect, Upload):
+                lacking = partial(self.router.effects.append, Send(effect.address, Lacking(effect.blob_id)))
+                self.transfers.on_wanted(effect.address, effect.blob_id, partial(self.post, lacking))
             else:
                 self.settler.queue.append(effect)
+
+
+def _cluster_of(token: str) -> str:
+    return hashlib.sha256(f"leaselet cluster {token}".encode()).hexdigest()[:6]
+
+
+_workers_own: list[Session] = []
+_connecting = threading.Lock()
+
+
+def session_for(cluster: str) -> Session:
+    """For a handle or a reference that was unpickled. A worker has one of its own, which no call closes."""
+    if running.token and _cluster_of(running.token) == cluster:
+        with _connecting:
+            if not _workers_own:
+                _workers_own.append(Session(running.address, running.token))
+            return _workers_own[0]
+    fitting = [session for session in Session._open.copy() if session.cluster == cluster and not session.closed]
+    if not fitting:
+        raise ClusterUnavailable("this handle or reference has no open client of its cluster; call connect() first")
+    return min(fitting, key=lambda session: (session.client() is None, session.id))
 
 
 os.register_at_fork(after_in_child=Session.on_fork)

@@ -1,18 +1,20 @@
 """Turns a function and its arguments into a call, in the submitting thread."""
 
-import os
-import site
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from lease_core.blobs.content import Content
 from lease_core.calls.catalog import Catalog
 from lease_core.calls.outcomes import unpack_exception
-from lease_core.calls.wire import Bundle, Setup
+from lease_core.calls.wire import Bundle
 from lease_core.errors import WorkerLost
+from leaselet._arguments import Arguments, is_future
+from leaselet._blocking import new_future
+from leaselet._inputs import setup_for
+from leaselet._options import Options
 from leaselet._session import Session
 from leaselet.dispatch.calls import Call, Cost
 from leaselet.dispatch.pool import Pool
@@ -25,12 +27,13 @@ Initializer = tuple[Callable[..., object], tuple[Any, ...]]
 
 class Submitter:
     def __init__(
-        self, session: Session, holder: Pool | RawLease, cwd: str | None, initializer: Initializer | None
+        self, session: Session, holder: Pool | RawLease, options: Options, initializer: Initializer | None
     ) -> None:
         self._session = session
         self._holder = holder
         self._pending = holder.feeder.pending
-        self._cwd = cwd
+        self._options = options
+        self._arguments = Arguments(session, holder, self._pack)
         self._initializer = initializer
         self._catalog = Catalog()
         self._costs: dict[object, Cost] = {}
@@ -61,18 +64,24 @@ class Submitter:
     def prepare_described(
         self, bundle: Bundle, cost: Cost, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call | Future[Any]:
+        call = Call(new_future(), bundle, b"", cost)
         try:
-            bundle, arguments = self._catalog.pack(bundle, args, kwargs)
+            self._arguments.prepare(call, args, kwargs)
         except Exception as error:
             return failed(error)
-        return Call(Future(), bundle, arguments, cost)
+        return call
 
     def enqueue(self, call: Call | Future[Any]) -> Future[Any]:
         if isinstance(call, Future):
             return call
-        self._pending.append(call)
-        self._session.wake(self._holder)
+        if not call.awaited or isinstance(self._holder, RawLease):
+            self._pending.append(call)
+        self._arguments.wait(call) if call.awaited else self._session.wake(self._holder)
         return call.future
+
+    def _pack(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Callable[[Content], str]) -> bytes:
+        call.bundle, packed = self._catalog.pack(call.bundle, args, kwargs, keep)
+        return packed
 
     def _set_up(self) -> None:
         """At the first call and not before, which is when a process pool would fork."""
@@ -82,14 +91,18 @@ class Submitter:
             feeder, packed = self._holder.feeder, None
             if self._initializer:
                 function, args = self._initializer
-                feeder.initializer, arguments = self._catalog.pack(self._catalog.bundle(function), args, {})
-                packed = feeder.initializer.id, arguments
-            feeder.setup = Setup(_own_paths(), self._cwd or _current_directory(), self._cwd is not None, packed)
+                call = Call(Future(), self._catalog.bundle(function), b"", Cost())
+                self._arguments.prepare(call, tuple(arg.result() if is_future(arg) else arg for arg in args), {})
+                feeder.initializer, packed = call.bundle, (call.bundle.id, call.arguments)
+            else:
+                call = None
+            feeder.keeps = self._options, call
+            feeder.setup = setup_for(self._options, packed)
             self._is_set_up = True
 
 
 def failed(error: BaseException) -> Future[Any]:
-    future: Future[Any] = Future()
+    future = new_future()
     future.set_exception(error)
     return future
 
@@ -105,18 +118,3 @@ def _cost_key(function: object) -> object:
     if isinstance(function, partial):
         return tuple(_cost_key(part) for part in (function.func, *function.args[:1]) if callable(part))
     return getattr(function, "__code__", None) or getattr(function, "__qualname__", None) or type(function).__qualname__
-
-
-def _own_paths() -> tuple[str, ...]:
-    """What the script has on `sys.path` beyond its interpreter's own, such as its own folder."""
-    standard = os.path.dirname(os.__file__)
-    installed = {*site.getsitepackages(), site.getusersitepackages(), standard, os.path.join(standard, "lib-dynload")}
-    paths = [entry or _current_directory() for entry in sys.path if isinstance(entry, str) and entry not in installed]
-    return tuple(os.path.abspath(path) for path in paths if path)
-
-
-def _current_directory() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return ""

@@ -12,12 +12,14 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from lease_core.quantities import parse_duration
-from leaselet import _client, _executor, _job, _lease, _mapping
+from leaselet import _actor, _client, _executor, _job, _lease, _mapping
+from leaselet._blocking import awaitable, blocked
 from leaselet._job_request import Argument, ArrayLike
 from leaselet._options import ExecutorOptions, LeaseOptions
-from leaselet._records import DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
+from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
+from leaselet._ref import Ref
 
-__all__ = ["Client", "Executor", "Job", "Lease", "connect"]
+__all__ = ["ActorHandle", "Client", "Executor", "Job", "Lease", "connect"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -128,7 +130,8 @@ class Client:
 
         async def opening() -> Lease:
             try:
-                return await asyncio.wait_for(future, timeout_s)
+                with blocked():
+                    return await asyncio.wait_for(future, timeout_s)
             except BaseException:
                 # The task can be cancelled after the grant, and before it has run to take it.
                 if future.done() and not future.cancelled() and future.exception() is None:
@@ -136,6 +139,40 @@ class Client:
                 raise
 
         return _Opening(opening())
+
+    async def put(self, value: object) -> Ref:
+        return await _in_thread(lambda: self._client.put(value))
+
+    async def actor(
+        self,
+        cls: type,
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        restarts: int = 0,
+        **options: Unpack[LeaseOptions],
+    ) -> ActorHandle:
+        args = (
+            [await value if asyncio.isfuture(value) else value for value in args]
+            if isinstance(args, (list, tuple))
+            else args
+        )
+        kwargs = {key: await value if asyncio.isfuture(value) else value for key, value in (kwargs or {}).items()}
+        make = partial(self._client.actor, cls, args, kwargs, name=name, restarts=restarts, **options)
+        return self._wrap(await _in_thread(make))
+
+    async def get_actor(self, name: str) -> ActorHandle:
+        return self._wrap(await _in_thread(lambda: self._client.get_actor(name)))
+
+    async def stop_actor(self, actor: _actor.ActorHandle | str) -> None:
+        await _in_thread(lambda: self._client.stop_actor(actor))
+
+    async def actors(self) -> list[ActorRecord]:
+        return await _in_thread(self._client.actors)
+
+    def _wrap(self, handle: _actor.ActorHandle) -> ActorHandle:
+        return ActorHandle(*handle._leaselet, self._client._session)
 
     async def submit_job(
         self,
@@ -190,7 +227,7 @@ class Client:
     async def leases(self) -> list[LeaseRecord]:
         return await _in_thread(self._client.leases)
 
-    async def why(self, id: str) -> str:
+    async def why(self, id: str | _actor.ActorHandle) -> str:
         return await _in_thread(lambda: self._client.why(id))
 
     async def drain(
@@ -255,7 +292,8 @@ class Executor:
                     if ordered:
                         calls.next_in_order().add_done_callback(on_done)
                     async with asyncio.timeout_at(until):
-                        future = await finished.get()
+                        with blocked():
+                            future = await finished.get()
                     calls.submit_next()
                     for outcome in calls.outcomes(future, return_exceptions):
                         yield outcome
@@ -276,6 +314,13 @@ class Executor:
         # Ctrl-C reaches a coroutine as a cancellation.
         is_interrupted = isinstance(error, (asyncio.CancelledError, KeyboardInterrupt))
         await (_in_thread(self._executor._core.interrupt) if is_interrupted else self.shutdown())
+
+
+class ActorHandle(_actor.ActorHandle):
+    """Its methods give awaitable futures. Wherever it is passed, it arrives as a plain `leaselet.ActorHandle`."""
+
+    def _leaselet_submit(self, method: str, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        return _awaitable(super()._leaselet_submit(method, *args, **kwargs))
 
 
 class Job:
@@ -347,7 +392,8 @@ class Lease:
 
 
 def _awaitable(future: concurrent.futures.Future[_T]) -> asyncio.Future[_T]:
-    return asyncio.wrap_future(future, loop=asyncio.get_running_loop())
+    wrapped: asyncio.Future[_T] = awaitable(future, asyncio.get_running_loop())
+    return wrapped
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:

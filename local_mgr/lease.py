@@ -17,6 +17,8 @@ class Lease:
     lent_cpus: int = 0
 
     worker: str = ""
+    # Its call waits for nested work.
+    is_blocked: bool = False
     failed_starts: int = 0
     # Whether the owner has shown that it got the grant.
     claimed: bool = False

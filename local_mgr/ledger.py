@@ -58,6 +58,11 @@ class Ledger:
         lease.state = state
         self._index(lease)
 
+    def lend_while_revoking(self, lease: Lease, lends: bool) -> None:
+        """A revoked call must still be able to finish, and that can take its children."""
+        self._lend(lease, lease.request.shape.demand.cpus * lends)
+        self._index(lease)
+
     def set_slots(self, limit: int) -> None:
         """Below the occupancy it evicts nothing: admission stops until enough leases have ended."""
         self.free = replace(self.free, slots=self.free.slots + limit - self.total.slots)

@@ -122,12 +122,18 @@ class LocalLeaseManager:
         return effects
 
     def suspend(self, lease: Lease) -> None:
+        lease.is_blocked = True
         if lease.state is LeaseState.RUNNING:
             self.ledger.move(lease, LeaseState.SUSPENDED)
+        elif lease.state is LeaseState.REVOKING:
+            self.ledger.lend_while_revoking(lease, True)
 
     def resume(self, lease: Lease) -> None:
+        lease.is_blocked = False
         if lease.state is LeaseState.SUSPENDED:
             self.ledger.move(lease, LeaseState.RUNNING)
+        elif lease.state is LeaseState.REVOKING:
+            self.ledger.lend_while_revoking(lease, False)
 
     # Its end
 

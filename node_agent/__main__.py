@@ -1,10 +1,13 @@
 """Runs an agent. `leaselet agent` and `LocalCluster` start it."""
 
 import asyncio
+import os
 import re
 import secrets
 import signal
 import socket
+import tempfile
+from pathlib import Path
 from random import Random
 
 import structlog
@@ -23,23 +26,29 @@ from node_agent.spawner import Spawner
 
 
 async def serve(launch: AgentLaunch) -> None:
-    spawner = Spawner()
     try:
-        await _serve(launch, spawner)
+        if launch.blob_folder:
+            os.makedirs(launch.blob_folder, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix="leaselet-node-", dir=launch.blob_folder))
+    except OSError as error:
+        raise StartupError(f"cannot keep blobs in {error.filename}: {error.strerror}; see --blob-dir") from None
+    spawner = Spawner(scratch)
+    try:
+        await _serve(launch, spawner, scratch)
     finally:
         spawner.close()
 
 
-async def _serve(launch: AgentLaunch, spawner: Spawner) -> None:
+async def _serve(launch: AgentLaunch, spawner: Spawner, scratch: Path) -> None:
     listen_host, port, advertised_host = _interfaces(launch)
     security = Security(launch.token)
     server = Server(listen_host, port, launch.token, security.server_credentials(listen_host, advertised_host))
     spec = _describe(launch, addresses.join_address(advertised_host, server.port))
     structlog.contextvars.bind_contextvars(node=spec.name)
-    agent = Agent(Node(spec, launch.head, Random()), spawner, launch, security)
+    agent = Agent(Node(spec, launch.head, Random()), spawner, launch, security, scratch)
     stopped = _handle_signals(agent, launch)
     await agent.clients.shortcuts.listen()
-    await server.start(agent)
+    await server.start(agent, agent.cache.folder)
     if not await spawner.ready():
         raise StartupError("the worker template failed to start; its error is above")
 

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
+from pathlib import Path
 
 import structlog
 
@@ -22,12 +23,15 @@ from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.security import Security
 from local_mgr.effects import AttachWorker, HaltCalls, KillCommand, StartWorker, StopWorker, WarnWorker
+from node_agent.blobs.cache import Cache
+from node_agent.blobs.fetches import Download, Evict, Fetched
 from node_agent.client_links import ClientLinks
 from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
 from node_agent.commands.runner import Runner
-from node_agent.node import HEAD, Exit, ExtendFences, Node
+from node_agent.node import HEAD, Exit, ExtendFences, Node, worker_of
 from node_agent.peers import peer_address
 from node_agent.spawner import Spawner
+from node_agent.stage import AsClient, Upload, is_seat
 from node_agent.workers import Workers
 
 _FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 0.5
@@ -35,8 +39,21 @@ _FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 0.5
 _GOODBYE_S = 120.0
 
 
+class _ToSeat(Outbox):
+    """Takes what an actor's worker says to the state machine, which deals it out to the callers."""
+
+    def __init__(self, link: Link, node: Node, apply: Callable[[Iterable[Effect]], None]) -> None:
+        super().__init__()
+        self._link = link
+        self._node = node
+        self._apply = apply
+
+    def put(self, message: m.Message) -> None:
+        self._apply(self._node.on_seat_message(self._link, message, time.monotonic()))
+
+
 class Agent(Host):
-    def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch, security: Security) -> None:
+    def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch, security: Security, scratch: Path) -> None:
         super().__init__(node)
         self.joined = asyncio.Event()
         self.clients = ClientLinks(self, node.spec.machine)
@@ -44,8 +61,9 @@ class Agent(Host):
         self._node = node
         self._launch = launch
         self._heads = deque(launch.head.split(","))
-        self._workers = Workers(node, spawner, launch, self.apply)
-        self._commands = Runner(node, spawner, self._workers.warden, launch.token, self.apply)
+        self.cache = Cache(scratch, launch.blob_bytes, node, security, lambda: self._heads[0], self.apply)
+        self._workers = Workers(node, spawner, launch, self.cache, self.apply)
+        self._commands = Runner(node, spawner, self._workers.warden, self.cache, launch.token, self.apply)
         self._has_left = asyncio.Event()
         self._link_closed = asyncio.Event()
         self._dials: set[asyncio.Task[object]] = set()
@@ -64,7 +82,7 @@ class Agent(Host):
                 await super().serve(_starting_with(first, incoming), write)
 
     async def watch(self) -> None:
-        await asyncio.gather(self.tick(), self.clients.expire(), self._workers.warden.patrol())
+        await asyncio.gather(self.tick(), self.clients.expire(), self._workers.warden.patrol(), self.cache.sweep())
 
     def receive(self, link: Link, message: m.Message) -> None:
         if isinstance(message, (m.Calls, m.TakeBack)):
@@ -78,6 +96,8 @@ class Agent(Host):
                 self._refusal = message
             self.close_link(link, self.links[link])
         else:
+            if isinstance(message, m.ActorCalls):
+                self._served.add(self.links[link])
             super().receive(link, message)
             if isinstance(message, m.Registered) and link == HEAD:
                 structlog.get_logger().info("joined the cluster", head=self._heads[0], address=self._node.spec.address)
@@ -106,6 +126,19 @@ class Agent(Host):
                 self._workers.start(effect.worker)
             case StopWorker():
                 self._workers.stop(effect.worker)
+            case AsClient(message=m.Calls() | m.TakeBack() as message):
+                if relay := self._workers.by_lease.get(message.lease_id):
+                    relay.relay(message) if isinstance(message, m.Calls) else relay.take_back()
+            case Download():
+                self.cache.download(effect)
+            case Upload():
+                self.cache.upload(effect)
+            case Evict():
+                self.cache.evict(effect.blob_id)
+            case Fetched():
+                self._workers.on_fetched(worker_of(effect), effect.failure)
+            case AttachWorker() if is_seat(effect.link):
+                self._workers.attach(effect, _ToSeat(effect.link, self._node, self.apply))
             case AttachWorker():
                 self._served.add(self.links[effect.link])
                 self._workers.attach(effect, self.links[effect.link])

@@ -60,13 +60,20 @@ class LeaseCounter:
         """Returns an ungranted lease to the cluster managers that sent it. Its client hears nothing."""
         return [Send(link, m.Rejected(lease.id)) for link in self._senders.pop(lease.id)]
 
+    def on_fetch_failed(self, lease_id: str, failure: m.Refused) -> list[Effect]:
+        """Its room was never the trouble, so another node would most likely do no better."""
+        cancelled, _ = self._local.cancel_leases_without_reply(lambda lease: lease.id == lease_id)
+        failed = m.Failed(lease_id, failure.code, failure.message)
+        return [Send(link, failed) for lease in cancelled for link in self._senders.pop(lease.id)]
+
     # From owners
 
     def on_claim(self, link: Link, message: m.Claim, now: Instant) -> list[Effect]:
         lease = self._local.granted(message.lease_id)
         if lease is None or lease.link or lease.is_command:
             return [Send(link, m.Ended(message.lease_id, EndCause.EXPIRED))]
-        self._holders.setdefault(link, {})[lease.request.account.holder] = None
+        if holder := lease.request.account.holder:
+            self._holders.setdefault(link, {})[holder] = None
         notices: list[Effect] = [Send(link, notice)] if (notice := self._notice_of(lease, now)) else []
         return [*self._local.claim(lease, link, message.env), Send(link, m.Claimed(lease.id)), *notices]
 

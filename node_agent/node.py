@@ -14,16 +14,20 @@ from lease_core.errors import ErrorCode
 from lease_core.leases import EndCause, Instant, LeaseKind, RevokeCause
 from lease_core.names import some
 from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
-from local_mgr.effects import KillCommand, LeaseEnded
+from local_mgr.effects import CancelFetch, FetchInputs, KillCommand, LeaseEnded
 from local_mgr.manager import LocalLeaseManager
+from node_agent.blobs.fetches import Evict, Fetched, Fetches
 from node_agent.commands.foreman import Foreman
 from node_agent.counter import LeaseCounter
 from node_agent.peers import PeerWatch
 from node_agent.reporter import Reporter
+from node_agent.stage import AsClient, Stage, is_seat
 
 HEAD: Link = "head"
 # Between this node's two managers. Its cluster manager forwards to it as to any other node.
 _SELF: Link = "self"
+# Tells a worker that waits for a blob from a lease that does. No lease id has a space in it.
+_WORKER = "worker "
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +63,8 @@ class Node:
         self._reporter = Reporter(spec, self.local)
         self._own_view = self.cluster.view.add(spec, self._reporter.load, "")
         self._peers = PeerWatch(spec.name, self.cluster)
+        self.fetches = Fetches(self.cluster.view, spec.name, HEAD, self._peer_addresses)
+        self._stage = Stage(spec.name, HEAD)
         self._relay = AskRelay()
         # Reports follow the Register at once, so that the head misses no change.
         self._reports_to: Link = ""
@@ -86,7 +92,9 @@ class Node:
         self._refresh(now)
         self._reports_to = HEAD
         status, spool = self._reporter.whole(self._mark, self._progress(now), now), self._foreman.spool
-        register = m.Register(m.PROTOCOL, self.spec, status, spool.exits())
+        register = m.Register(
+            m.PROTOCOL, self.spec, status, spool.exits(), self._stage.news(), tuple(sorted(self.fetches.cached))
+        )
         return [Send(HEAD, register), *(Send(HEAD, report) for report in spool.unstored)]
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
@@ -95,17 +103,54 @@ class Node:
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         if link == HEAD:
             self._reports_to, self._has_head, self._contended = "", False, False
+            self.fetches.has_head = False
+        self._stage.on_link_closed(link)
         self._reporter.take_settled(link)
         self._peers.on_link_closed(link)
         effects = self.cluster.on_link_closed(link) + self._counter.on_link_closed(link, now)
-        effects += self._foreman.on_link_closed(link, now)
+        effects += self._foreman.on_link_closed(link, now) + self.fetches.on_link_closed(link, now)
         for asker, asked in self._relay.on_link_closed(link):
             # An order holds without the head, and the next one will hear of it.
             effects.append(asker.answer(asked.message if isinstance(asked, m.Durably) else self._no_head()))
         return self._finish(effects, now)
 
-    def on_inputs_fetched(self, lease_id: str, now: Instant) -> list[Effect]:
-        return self._finish(self.local.on_inputs_fetched(lease_id, now), now)
+    def on_blob_stored(self, blob_id: str, now: Instant) -> list[Effect]:
+        return self._finish(self.fetches.on_stored(blob_id), now)
+
+    def on_blob_refused(self, blob_id: str, why: str, now: Instant) -> list[Effect]:
+        return self._finish(self.fetches.on_refused(blob_id, why), now)
+
+    def on_download_failed(self, blob_id: str, now: Instant) -> list[Effect]:
+        return self._finish(self.fetches.on_download_failed(blob_id, now), now)
+
+    def on_blob_needed(
+        self, worker: str, lease_id: str, blob_id: str, is_the_callers: bool, now: Instant
+    ) -> list[Effect]:
+        """Answered by a Fetched for the worker."""
+        lease = self.local.ledger.get(lease_id)
+        callers = (
+            []
+            if lease is None or not is_the_callers
+            else self._stage.callers(lease_id)
+            if is_seat(lease.link)
+            else [lease.link]
+        )
+        return self._finish(self.fetches.need(_WORKER + worker, [blob_id], callers, now), now)
+
+    def on_blocked(self, lease_id: str, is_blocked: bool, now: Instant) -> list[Effect]:
+        if lease := self.local.ledger.get(lease_id):
+            self.local.suspend(lease) if is_blocked else self.local.resume(lease)
+        return []
+
+    def on_seat_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
+        """From an actor's worker."""
+        return self._finish(self._stage.on_message(link, message, now), now)
+
+    def on_uploaded(self, lease_id: str, failure: str, now: Instant) -> list[Effect]:
+        return self._stage.on_uploaded(lease_id, failure, now)
+
+    def inputs_in_use(self) -> set[str]:
+        return {blob_id for lease in self.local.ledger for blob_id in lease.request.inputs}
 
     def on_worker_started(self, worker: str, now: Instant) -> list[Effect]:
         return self._finish(self.local.on_worker_started(worker, now), now)
@@ -116,6 +161,7 @@ class Node:
     def on_worker_exited(
         self, worker: str, detail: str, last_started: int, cause: EndCause, now: Instant
     ) -> list[Effect]:
+        self.fetches.cancel(_WORKER + worker)
         return self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
 
     def on_ports_found(self, attempt: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
@@ -137,6 +183,7 @@ class Node:
         self.cluster.on_time(now)
         effects = self._finish(self._foreman.advance(now), now)
         effects += self._finish(self.local.on_time(now), now)
+        effects += self._finish(self._stage.advance(self._has_head, now) + self.fetches.advance(now), now)
         if self._reports_to and (report := self._foreman.spool.take_report(now)):
             effects.append(Send(HEAD, report))
             if report.exited:
@@ -244,6 +291,10 @@ class Node:
 
     def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
+            case m.ActorCalls():
+                return self._stage.on_calls(link, message)
+            case m.Lacking():
+                return self.fetches.on_lacking(link, message.blob_id, now)
             case m.Request(request=request):
                 homed = m.Request(replace(request, home=self.spec.name), message.age_s)
                 return self.cluster.on_request(link, homed, now, self._held_here(request.id))
@@ -286,6 +337,14 @@ class Node:
             case m.Launch():
                 self._reporter.on_launch(message.lease_ids())
                 return self._foreman.on_launch(message, self._has_head and self.state is NodeState.ALIVE, now)
+            case m.Seat():
+                return self._stage.on_seat(message)
+            case m.Dismiss():
+                return self._stage.on_dismiss(message.lease_id)
+            case m.Located():
+                return self.fetches.on_located(message, now)
+            case m.Forget():
+                return [Evict(message.blob_id)]
             case m.Commit():
                 return self._foreman.on_commit(message, now)
             case m.Stop():
@@ -316,7 +375,7 @@ class Node:
         return []
 
     def _on_registered(self, message: m.Registered, now: Instant) -> list[Effect]:
-        self._has_head = True
+        self._has_head = self.fetches.has_head = True
         self.cluster.set_head(HEAD)
         # Not before: the head may have a mark for this name.
         self.cluster.view.set_link(self._own_view, _SELF)
@@ -339,6 +398,8 @@ class Node:
                 return [asker.answer(self._counter.on_renew(message.lease_id, now))]
             case m.Return() if is_from_head or self._counter.knows(message.lease_id):
                 return self._counter.on_return(message.lease_id, asker, now)
+            case m.Hello():
+                return [asker.answer(m.Welcome(self._head_address, "", ()))]
             case m.Cancel():
                 return [*self._handle(asker.link, message, now), asker.answer(m.Done())]
             case _ if self._has_head and not is_from_head:
@@ -354,9 +415,34 @@ class Node:
             for effect in self._translate(todo.popleft()):
                 if isinstance(effect, Send) and effect.link == _SELF:
                     todo += self._handle(_SELF, effect.message, now)
+                elif (following := self._within(effect, now)) is not None:
+                    todo += following
                 else:
                     done.append(effect)
         return done
+
+    def _within(self, effect: Effect, now: Instant) -> list[Effect] | None:
+        """Carries out what one of the node's parts asks of another. None if it is for the shell."""
+        match effect:
+            case Send() if is_seat(effect.link):
+                return self._stage.on_message(effect.link, effect.message, now)
+            case AsClient(message=m.Claim() | m.Return()):
+                return self._handle(effect.link, effect.message, now)
+            case FetchInputs():
+                return self.fetches.need(effect.lease_id, effect.inputs, (), now)
+            case CancelFetch():
+                self.fetches.cancel(effect.lease_id)
+                return []
+            case Fetched() if not effect.waiter.startswith(_WORKER):
+                if (lease := self.local.ledger.get(effect.waiter)) and lease.is_command:
+                    return self._foreman.on_fetched(lease.id, effect.failure, now)
+                if effect.failure:
+                    return self._counter.on_fetch_failed(effect.waiter, effect.failure)
+                return self.local.on_inputs_fetched(effect.waiter, now)
+        return None
+
+    def _peer_addresses(self) -> list[str]:
+        return [address for address in self._peers.addresses() if address != self.spec.address]
 
     def _translate(self, effect: Effect) -> list[Effect]:
         if isinstance(effect, KillCommand) or (isinstance(effect, LeaseEnded) and effect.lease.is_command):
@@ -382,6 +468,10 @@ class Node:
 
     def _no_head(self) -> m.Refused:
         return m.Refused(ErrorCode.UNAVAILABLE, f"node {self.spec.name} cannot reach the head at {self._head_address}")
+
+
+def worker_of(fetched: Fetched) -> str:
+    return fetched.waiter.removeprefix(_WORKER)
 
 
 def _is_sooner(first: Instant | None, second: Instant | None) -> bool:

@@ -105,4 +105,6 @@ class Reporter:
             shape=request.shape,
             gpu_ids=self._local.gpu_ids(lease),
             age_s=now - lease.since,
+            parent=request.parent,
+            is_blocked=lease.is_blocked,
         )

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 import structlog
 
@@ -72,8 +74,9 @@ class Tree:
 
 
 class Spawner:
-    def __init__(self) -> None:
-        """Call it before gRPC starts, so that the template boots meanwhile."""
+    def __init__(self, scratch: Path) -> None:
+        """Call it before gRPC starts, so that the template boots meanwhile. `scratch` goes when the agent does."""
+        self._scratch = scratch
         tree.become_subreaper()
         self._loop = asyncio.get_running_loop()
         self._trees: set[Tree] = set()
@@ -107,6 +110,7 @@ class Spawner:
         """Returns once nothing that the agent started is left."""
         self._requests.close()
         tree.kill_children()
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _start_template(self) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -114,7 +118,13 @@ class Spawner:
         with theirs:
             # subprocess uses vfork, which unlike fork is safe beside gRPC's threads.
             self._template = subprocess.Popen(
-                [sys.executable, "-P", "-m", "node_agent.worker.template", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "node_agent.worker.template",
+                    *map(str, (theirs.fileno(), os.getpid(), self._scratch)),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

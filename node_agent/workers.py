@@ -1,6 +1,8 @@
 """Carries out what the local manager decides about workers, and tells it what becomes of them."""
 
 import asyncio
+import contextlib
+import json
 import math
 import os
 import socket
@@ -11,9 +13,11 @@ from contextlib import ExitStack
 from cluster_mgr.service.outbox import Outbox
 from lease_core.effects import Effect
 from lease_core.launch import AgentLaunch
-from lease_core.leases import EndCause, LeaseRequest
+from lease_core.leases import EndCause, LeaseKind, LeaseRequest
+from lease_core.messages import Refused
 from lease_core.resources import UNIT
 from local_mgr.effects import AttachWorker
+from node_agent.blobs.cache import Cache
 from node_agent.node import Node
 from node_agent.relay import Relay
 from node_agent.spawner import Spawner, Tree
@@ -40,12 +44,14 @@ def thread_limits(request: LeaseRequest) -> dict[str, str]:
 
 class Workers:
     def __init__(
-        self, node: Node, spawner: Spawner, launch: AgentLaunch, apply: Callable[[Iterable[Effect]], None]
+        self, node: Node, spawner: Spawner, launch: AgentLaunch, cache: Cache, apply: Callable[[Iterable[Effect]], None]
     ) -> None:
         self._node = node
         self._spawner = spawner
         self._launch = launch
+        self._cache = cache
         self._apply = apply
+        self._upcalls: dict[str, socket.socket] = {}
         self.warden = Warden()
         self._trees: dict[str, Tree] = {}
         self.relays: dict[str, Relay] = {}
@@ -67,10 +73,46 @@ class Workers:
         self.by_lease.pop(relay.lease_id, None)
         self.by_lease[request.id] = relay
         env = self._environment(order)
-        binding = Binding(spec.name, request.id, list(order.gpu_ids), 0, env, spec.address, self._launch.token)
+        binding = Binding(
+            node=spec.name,
+            lease_id=request.id,
+            gpu_ids=list(order.gpu_ids),
+            base=0,
+            env=env,
+            address=spec.address,
+            token=self._launch.token,
+            queue=request.account.queue,
+            blob_folder=str(self._cache.folder.path),
+            scratch=str(self._cache.scratch(order.worker)),
+            is_actor=request.kind is LeaseKind.ACTOR,
+        )
         relay.attach(
             binding, outbox, lambda: self.warden.watch(order.worker, request, relay, self._trees[order.worker])
         )
+
+    def on_fetched(self, worker: str, failure: Refused | None) -> None:
+        with contextlib.suppress(KeyError, OSError):
+            self._upcalls[worker].send(json.dumps(failure and [failure.code, failure.message]).encode())
+
+    def _on_upcall(self, worker: str) -> None:
+        try:
+            said = json.loads(self._upcalls[worker].recv(1024))
+        except BlockingIOError:
+            return
+        except (OSError, ValueError):
+            asyncio.get_running_loop().remove_reader(self._upcalls[worker].fileno())
+            return
+        lease_id, now = self.relays[worker].lease_id, time.monotonic()
+        match said:
+            case ["blocked", bool(is_blocked)]:
+                self._apply(self._node.on_blocked(lease_id, is_blocked, now))
+            case ["fetch", str(blob_id), bool(is_the_callers)]:
+                # Something else may have deleted its file.
+                if blob_id in self._cache.folder.sizes and not (self._cache.folder.path / blob_id).exists():
+                    self._cache.evict(blob_id)
+                if is_the_callers:
+                    self._cache.note_passing(blob_id)
+                self._apply(self._node.on_blob_needed(worker, lease_id, blob_id, is_the_callers, now))
 
     def _environment(self, order: AttachWorker) -> dict[str, str]:
         env = thread_limits(order.request)
@@ -79,6 +121,7 @@ class Workers:
         else:
             spec = self._node.spec
             env |= {"LEASELET_NODE": spec.name, "LEASELET_ADDRESS": spec.address, "LEASELET_TOKEN": self._launch.token}
+            env["LEASELET_USER"] = order.request.account.user
         env |= order.env
         if order.gpu_ids or not self._launch.private:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpu_ids)
@@ -95,6 +138,9 @@ class Workers:
 
         def on_gone(tree: Tree) -> None:
             del self._trees[worker]
+            asyncio.get_running_loop().remove_reader(self._upcalls[worker].fileno())
+            self._upcalls.pop(worker).close()
+            self._cache.clear_scratch(worker)
             relay = self.relays.pop(worker)
             if self.by_lease.get(relay.lease_id) is relay:
                 del self.by_lease[relay.lease_id]
@@ -108,13 +154,19 @@ class Workers:
                 return fds
 
             data, their_data = owned(*(end.detach() for end in socket.socketpair()))
+            upcalls, their_upcalls = owned(*(end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)))
             (shared,) = owned(page.create())
             (their_shared,) = owned(os.dup(shared))
             stdout, their_stdout = owned(*os.pipe())
             stderr, their_stderr = owned(*os.pipe())
             mapped = page.Page(shared)
-            self._trees[worker] = self._spawner.spawn([their_data, their_shared, their_stdout, their_stderr], on_gone)
+            self._trees[worker] = self._spawner.spawn(
+                [their_data, their_shared, their_upcalls, their_stdout, their_stderr], on_gone
+            )
             on_failure.pop_all()
+        self._upcalls[worker] = socket.socket(fileno=upcalls)
+        self._upcalls[worker].setblocking(False)
+        asyncio.get_running_loop().add_reader(upcalls, self._on_upcall, worker)
         self.relays[worker] = Relay(socket.socket(fileno=data), mapped, stdout, stderr, on_ready, on_halted)
 
     def _report_exit(self, worker: str, cause: EndCause, detail: str, last_started: int) -> None:

@@ -6,19 +6,24 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 import structlog
 
+from cluster_mgr.blobs import DeleteBlob
 from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import StoreEffect, UnreadableRow
 from cluster_mgr.head.keeper import Keeper
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import Store, StoreError
 from cluster_mgr.service import process
+from cluster_mgr.service.blob_folder import BlobFolder
 from cluster_mgr.service.host import Host
 from cluster_mgr.service.process import StartupError
 from cluster_mgr.service.server import Server, check_port
@@ -32,13 +37,17 @@ _REOPEN_EVERY_S = 1.0
 
 
 class _Head(Host):
-    def __init__(self, coordinator: Coordinator, keeper: Keeper) -> None:
+    def __init__(self, coordinator: Coordinator, keeper: Keeper, delete_blob: Callable[[str], None]) -> None:
         super().__init__(coordinator)
         self._keeper = keeper
+        self._delete_blob = delete_blob
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, StoreEffect):
             self._keeper.take(effect)
+        elif isinstance(effect, DeleteBlob):
+            if self._keeper.is_leader:
+                self._delete_blob(effect.blob_id)
         # Checked for each message, since a head that wakes from a freeze has events waiting.
         elif not isinstance(effect, Send) or self._keeper.is_leader:
             super().carry_out(effect)
@@ -53,14 +62,15 @@ async def serve(launch: HeadLaunch) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     try:
-        await process.first_of(launch, stopped.wait(), _lead(launch, stopped))
+        with ExitStack() as cleanup:
+            await process.first_of(launch, stopped.wait(), _lead(launch, stopped, cleanup))
     except StoreError as error:
         raise StartupError(str(error)) from None
     if launch.scratch and os.getppid() != launch.parent_pid:
         shutil.rmtree(launch.scratch, ignore_errors=True)
 
 
-async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
+async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) -> None:
     host_name, port = split_address("--listen", launch.listen)
     # A standby does not listen, so that agents pass it by at once. Its mistakes must show now, though.
     check_port(host_name, port)
@@ -68,12 +78,16 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
     store = await _open_store(launch)
     keeper = Keeper(store)
     await keeper.become_leader()
+    blobs = _open_blobs(launch, cleanup)
+    saved = replace(store.load(), blobs=sorted(blobs.sizes))
     try:
-        head = _Head(Coordinator(Random(), time.monotonic(), store.load(), time.time() - time.monotonic()), keeper)
+        coordinator = Coordinator(Random(), time.monotonic(), saved, time.time() - time.monotonic())
     except UnreadableRow as error:
         raise store.damaged(str(error)) from None
+    head = _Head(coordinator, keeper, blobs.delete)
+    blobs.on_stored = lambda blob_id: coordinator.blobs.on_stored(blob_id, time.monotonic())
     server = Server(host_name, port, launch.token, credentials)
-    await server.start(head)
+    await server.start(head, blobs)
     address = join_address(socket.gethostname() if is_wildcard(host_name) else host_name, server.port)
     structlog.get_logger().info("head serving", address=address, store=store.name, tls=credentials is not None)
     if launch.banner:
@@ -86,6 +100,15 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event) -> None:
         # A new process has nothing left that it could act on.
         again = replace(launch, ready_fd=None, banner="", is_restart=True)
         os.execve(sys.executable, sys.orig_argv, again.environment())
+
+
+def _open_blobs(launch: HeadLaunch, cleanup: ExitStack) -> BlobFolder:
+    folder = launch.blob_folder or (launch.store and f"{launch.store}.blobs")
+    try:
+        path = Path(folder or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leaselet-")))
+        return BlobFolder(path, launch.blob_bytes, "the head's blob folder", is_durable=bool(folder))
+    except OSError as error:
+        raise StartupError(f"cannot keep blobs in {folder}: {error.strerror}; see --blob-dir") from None
 
 
 async def _open_store(launch: HeadLaunch) -> Store:

@@ -31,6 +31,7 @@ MIGRATIONS: list[list[str]] = [
         " size BIGINT NOT NULL, data BYTEA NOT NULL, UNIQUE (job, item, attempt, member, place))",
         "CREATE INDEX leaselet_logs_by_job ON leaselet_logs (job, seq)",
     ],
+    ["CREATE TABLE leaselet_actors (name TEXT PRIMARY KEY, details TEXT NOT NULL)"],
 ]
 
 

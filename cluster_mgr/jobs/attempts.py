@@ -8,13 +8,12 @@ from itertools import groupby
 from cluster_mgr.durable import SaveLog, SendWhenSaved
 from cluster_mgr.jobs.job import Attempt, Item, Job, Rank
 from cluster_mgr.view import NodeView, View
+from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
 from lease_core.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL, EXIT_TIME_LIMIT, Gang, LogChunk
 from lease_core.leases import EndCause, Instant, LeaseKind, LeaseRequest
 
-# A link that merely broke is back within this long, and its node's commands then simply go on.
-_REJOIN_S = 1.5
 _SIGKILL = 9
 
 
@@ -159,7 +158,7 @@ class Attempts:
 
     def on_node_gone(self, name: str, was_draining: bool, now: Instant) -> None:
         if name in self._on_node:
-            self._gone[name] = now + (0 if was_draining else _REJOIN_S), was_draining
+            self._gone[name] = now + (0 if was_draining else limits.REJOIN_S), was_draining
 
     def nodes_in_use(self) -> list[str]:
         return list(self._on_node)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
+from cluster_mgr.blobs import BlobIndex
 from cluster_mgr.durable import Saved, Table, UnreadableRow, save_row
 from cluster_mgr.jobs.attempts import Attempts
 from cluster_mgr.jobs.job import Attempt, Item, Job, Progress, Submission
@@ -19,17 +20,16 @@ from lease_core.leases import EndCause, Instant
 from lease_core.names import some
 from lease_core.nodes import GONE
 
-# The fence can have been extended just before the node was lost.
-_QUARANTINE_S = limits.FENCE_S + 1
-
 
 class Board:
-    def __init__(self, manager: ClusterLeaseManager, random: Random, unix_offset_s: float) -> None:
+    def __init__(self, manager: ClusterLeaseManager, blobs: BlobIndex, random: Random, unix_offset_s: float) -> None:
         """Adding `unix_offset_s` to an instant gives Unix time."""
         self.jobs: dict[str, Job] = {}
         self.by_key: dict[str, Job] = {}
         self.attempts = Attempts(manager.view, self._touch, self._on_attempt_over)
         self._manager = manager
+        self._blobs = blobs
+        self._now: Instant = 0.0
         self._unix_offset_s = unix_offset_s
         # Keeps this head's lease ids apart from any that an earlier one gave out.
         self._salt = f"{random.getrandbits(24):06x}"
@@ -43,6 +43,9 @@ class Board:
     def live_count(self) -> int:
         return len(self.jobs) - len(self._ended)
 
+    def missing_input(self, spec: JobSpec) -> str:
+        return self._blobs.missing(spec.request.inputs)
+
     def restore(self, saved: Saved, now: Instant) -> None:
         progress = saved.read(Table.PROGRESS, Progress)
         since = now
@@ -52,6 +55,7 @@ class Board:
                 raise UnreadableRow(f"the progress of {name} is missing")
             since = min(since, submission.submitted_at - self._unix_offset_s)
             self.jobs[name] = self.by_key[submission.spec.key] = Job(submission, progress[name], since)
+            self._blobs.pin(submission.spec.request.inputs)
             self._last_number = max(self._last_number, submission.number)
         self.jobs = dict(reversed(self.jobs.items()))
         for name, item in saved.read(Table.ITEMS, Item).items():
@@ -61,7 +65,7 @@ class Board:
             if item.attempt:
                 self.attempts.adopt(job, item)
             elif item.is_quarantined:
-                self._quarantined.append((now + _QUARANTINE_S, job, item))
+                self._quarantined.append((now + limits.FENCED_REQUEUE_S, job, item))
         self._ended = {job.id: None for job in self.jobs.values() if job.has_ended}
         for job in [job for job in self.jobs.values() if not job.has_ended]:
             self._open(job)
@@ -80,6 +84,7 @@ class Board:
         self._last_number += 1
         job = Job(Submission(self._last_number, spec, now + self._unix_offset_s), Progress(), now)
         self.jobs[job.id] = self.by_key[spec.key] = job
+        self._blobs.pin(spec.request.inputs)
         self._unsaved[Table.JOBS, job.id] = job.submission
         self._touch(job)
         return job, [log("job submitted", job=job.id, user=spec.request.account.user), *self._open(job)]
@@ -130,6 +135,7 @@ class Board:
         return self._settle(job)
 
     def advance(self, now: Instant) -> list[Effect]:
+        self._now = now
         effects = self.attempts.advance(now)
         while self._quarantined and self._quarantined[0][0] <= now:
             _, job, item = self._quarantined.popleft()
@@ -159,7 +165,7 @@ class Board:
             item.has_failed = bool(code) or progress.halted_as is JobState.CANCELLED
         if spec.request.shape.fenced and EndCause.NODE_LOST in causes:
             item.is_quarantined = True
-            self._quarantined.append((now + _QUARANTINE_S, job, item))
+            self._quarantined.append((now + limits.FENCED_REQUEUE_S, job, item))
         job.drop(item) if code == 0 and not item.has_failed else job.file(item)
         progress.attempts = max(progress.attempts, item.attempts)
         if not spec.array:
@@ -226,7 +232,9 @@ class Board:
             progress.reason = f"{failed}. The last: {progress.reason}" if job.failed else ""
         if progress.state is JobState.SUCCEEDED:
             # It can never run again, and environments hold secrets.
-            job.submission = replace(job.submission, spec=replace(job.spec, command=replace(job.spec.command, env=b"")))
+            self._blobs.unpin(job.spec.request.inputs, self._now)
+            command, request = replace(job.spec.command, env=b""), replace(job.spec.request, inputs=())
+            job.submission = replace(job.submission, spec=replace(job.spec, command=command, request=request))
             self._unsaved[Table.JOBS, job.id] = job.submission
         self._ended[job.id] = None
         self._touch(job)
@@ -241,6 +249,7 @@ class Board:
                 yield job
 
     def _forget(self, job: Job) -> None:
+        self._blobs.unpin(job.spec.request.inputs, self._now)
         del self.jobs[job.id], self.by_key[job.spec.key], self._ended[job.id]
         self._unsaved[Table.JOBS, job.id] = self._unsaved[Table.PROGRESS, job.id] = None
         self._unsaved.update({(Table.ITEMS, f"{job.id} {index}"): None for index in job.items})

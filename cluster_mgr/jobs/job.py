@@ -126,7 +126,13 @@ class Job:
     def take_followers(self) -> list[Item]:
         """Call it after `take_next`. Few enough that fair shares hold, and that the last items spread out."""
         spec = self.spec
-        if spec.gang or not spec.array or spec.array.most_at_once or not spec.request.account.rerun:
+        if (
+            spec.gang
+            or not spec.array
+            or spec.array.most_at_once
+            or not spec.request.account.rerun
+            or spec.request.inputs
+        ):
             return []
         count = min(int(_BATCH_S / max(self.item_s, _BATCH_S / _MAX_FOLLOWERS)), self.unstarted // 4)
         return [self._take_fresh() for _ in range(count)]

@@ -142,6 +142,8 @@ class JobWindow:
         queue, queues = spec.request.account.queue, self._manager.shares.queues
         if queue not in queues:
             return m.Refused(ErrorCode.NOT_FOUND, unknown("queue", queue, queues))
+        if gone := self._board.missing_input(spec):
+            return m.no_such_blob(gone)
         if self._board.live_count >= limits.MAX_LIVE_JOBS:
             text = f"{limits.MAX_LIVE_JOBS:,} jobs wait or run, which is the limit; an array counts as one"
             return m.Refused(ErrorCode.LIMIT_EXCEEDED, text)

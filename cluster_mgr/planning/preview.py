@@ -37,19 +37,21 @@ def _move(
 ) -> Move:
     info = ranks[0].info
     others = [node for node in layout.in_use(manager.view, info.shape) if node.name not in names]
-    offers = [(node, node.future_room().times(info.demand)) for node in others]
+    offers = [(node, node.future_room().times(info.shape.demand)) for node in others]
     nodes = layout.lay_out(gang, gang.size, offers) or layout.lay_out(gang, gang.minimum, offers)
     if info.shape.node:
         note = "it is pinned there, so it cannot run again"
     elif info.kind is LeaseKind.COMMAND and not info.account.rerun and info.state in GRANTED:
         nodes, note = [], "it may not run again, so a deadline would fail it"
+    elif info.kind is LeaseKind.ACTOR and not nodes:
+        note = "its state would wait at the head for room"
     elif nodes:
         note = "its owner is told, and must ask again" if info.kind is LeaseKind.RAW else ""
-    elif layout.lay_out(gang, gang.minimum, [(node, node.spec.total.times(info.demand)) for node in others]):
+    elif layout.lay_out(gang, gang.minimum, [(node, node.spec.total.times(info.shape.demand)) for node in others]):
         note = "it would wait for room"
     else:
         note = "no other node in use fits it; it would wait for one"
     for node in nodes:
         plan.promise(node, LeaseRequest(info.id, info.shape, info.account))
     sources = tuple(dict.fromkeys(rank.info.node for rank in ranks))
-    return Move(label, info.account.user, info.demand, sources, tuple(dict.fromkeys(n.name for n in nodes)), note)
+    return Move(label, info.account.user, info.shape.demand, sources, tuple(dict.fromkeys(n.name for n in nodes)), note)

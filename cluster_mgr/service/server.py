@@ -9,13 +9,16 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from cluster_mgr.service.host import Host, Malformed
+from cluster_mgr.service.blob_folder import BlobFolder, BlobService
+from cluster_mgr.service.host import Host, Malformed, read_messages
 from cluster_mgr.service.process import StartupError
 from cluster_mgr.service.public_api import PublicApi
 from lease_core import limits
 from lease_core.addresses import join_address
+from lease_core.messages import Ask
 from lease_core.rpc.auth import TokenCheck
 from lease_core.rpc.channels import SERVER_OPTIONS
+from lease_core.rpc.codec import envelopes
 from lease_core.rpc.gen import leaselet_internal_pb2_grpc, leaselet_v1_pb2, leaselet_v1_pb2_grpc
 from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
@@ -29,6 +32,16 @@ class _Links(leaselet_internal_pb2_grpc.LinksServicer):
             await self._host.serve(request_iterator, context.write)
         except Malformed as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
+
+    async def Exchange(self, request: Envelope, context: Any) -> Envelope:
+        try:
+            match read_messages(request):
+                case [Ask() as ask]:
+                    return next(envelopes([await self._host.exchange(ask)]))
+            raise Malformed("an exchange takes one Ask")
+        except Malformed as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
+            raise
 
 
 class Server:
@@ -47,7 +60,8 @@ class Server:
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}; pick another with --listen") from None
 
-    async def start(self, host: Host) -> None:
+    async def start(self, host: Host, blobs: BlobFolder) -> None:
+        leaselet_internal_pb2_grpc.add_BlobsServicer_to_server(BlobService(blobs), self._server)
         leaselet_v1_pb2_grpc.add_LeaseletServicer_to_server(PublicApi(host), self._server)
         leaselet_internal_pb2_grpc.add_LinksServicer_to_server(_Links(host), self._server)
         public_name = leaselet_v1_pb2.DESCRIPTOR.services_by_name["Leaselet"].full_name

@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lease_core import limits
+from lease_core.blobs.content import Content
 from lease_core.calls.fingerprint import Fingerprint, fingerprint, is_importable, is_same
 from lease_core.calls.outcomes import with_note
 from lease_core.calls.pickling import CallPickler, is_plain, main_globals, main_name
@@ -62,12 +63,18 @@ class Catalog:
                 self._importable[function] = bundle
             return bundle
 
-    def pack(self, bundle: Bundle, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Bundle, bytes]:
-        """Pickles arguments, and adds to the bundle what they need of `__main__`."""
+    def pack(
+        self,
+        bundle: Bundle,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        keep: Callable[[Content], str] | None = None,
+    ) -> tuple[Bundle, bytes]:
+        """Pickles arguments, and adds to the bundle what they need of `__main__`. `keep` takes their large parts."""
         if all(map(is_plain, args)) and (not kwargs or all(map(is_plain, kwargs.values()))):
             return bundle, pickle.dumps((args, kwargs), PROTOCOL)
         pickler = CallPickler("the call's arguments")
-        blob = _dumps(pickler, (args, kwargs), "the call's arguments")
+        blob = _dumps(pickler, (args, kwargs), "the call's arguments", keep)
         if pickler.needs or pickler.reads:
             with self._lock:
                 definitions: dict[str, Definition | None] = {d.name: d for d in bundle.globals}
@@ -150,9 +157,9 @@ class Catalog:
         self._remembered_bytes += size_bytes
 
 
-def _dumps(pickler: CallPickler, value: object, what: str) -> bytes:
+def _dumps(pickler: CallPickler, value: object, what: str, keep: Callable[[Content], str] | None = None) -> bytes:
     try:
-        return pickler.dumps(value)
+        return pickler.dumps_apart(value, keep) if keep else pickler.dumps(value)
     except Exception as error:
         with_note(error, f"Raised while pickling {what}.")
         raise

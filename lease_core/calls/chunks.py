@@ -7,13 +7,13 @@ from lease_core.calls.outcomes import pack_exception
 from lease_core.calls.pickling import main_globals
 
 
-def run_chunk(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> tuple[list[Any], dict[int, bytes]]:
+def run_chunk(function: Callable[..., Any], width: int, *arguments: Any) -> tuple[list[Any], dict[int, bytes]]:
     """The values, and by position the packed exceptions: one item's failure does not hide the others' results."""
     values: list[Any] = []
     failures: dict[int, bytes] = {}
-    for args in chunk:
+    for at in range(0, len(arguments), width):
         try:
-            values.append(function(*args))
+            values.append(function(*arguments[at : at + width]))
         except Exception as error:
             failures[len(values)] = pack_exception(error, main_globals())
             values.append(None)

@@ -55,6 +55,16 @@ class Running:
     # How `connect()` reaches the worker's own cluster.
     address: str = ""
     token: str = ""
+    # What nested work inherits.
+    lease_id: str = ""
+    queue: str = ""
+    # The node's blobs, and a path at which this worker may make a folder of its own.
+    blob_folder: str = ""
+    scratch: str = ""
+    fetch: Callable[[str, bool], None] | None = None
+    count_blocked: Callable[[int], None] | None = None
+    # Whether this is an actor that runs one call at a time.
+    is_in_turn: bool = False
 
 
 running = Running()

@@ -5,18 +5,23 @@ that an initializer sets is not seen by the next call. Here the functions and cl
 are pickled by name, as in a forked process, and their definitions and globals travel separately.
 """
 
+import contextlib
 import dis
 import functools
 import pickle
 import sys
-from collections.abc import Callable, Container
+import threading
+from collections.abc import Callable, Container, Iterator
 from enum import EnumType
+from itertools import groupby
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from lease_core import limits
+from lease_core.blobs.content import Content, of_pickle
+from lease_core.blobs.mapped import Later, assemble
 from lease_core.calls import reducers
 from lease_core.calls.reducers import CachedFunction
 from lease_core.calls.wire import PROTOCOL
@@ -63,15 +68,42 @@ class _Sink:
 
     def __init__(self, what: str) -> None:
         self.pieces: list[Any] = []
+        self.size_bytes = 0
+        self.is_for_blobs = False
+        self.apart_from_bytes = _SHORT
+        self.buffers: list[memoryview] = []
         self._what = what
-        self._size_bytes = 0
 
     def write(self, piece: Any) -> None:
-        self._size_bytes += memoryview(piece).nbytes
-        if self._size_bytes > limits.MAX_PAYLOAD_BYTES:
+        self.size_bytes += memoryview(piece).nbytes
+        if self.size_bytes > limits.MAX_PAYLOAD_BYTES and not self.is_for_blobs:
             limit = format_size(limits.MAX_PAYLOAD_BYTES)
-            raise LimitExceeded(f"pickled, {self._what} would be over the limit of {limit}; pass a file's path instead")
+            raise LimitExceeded(f"pickled, {self._what} would be over the limit of {limit}; pass it by `put` instead")
         self.pieces.append(piece.raw() if isinstance(piece, pickle.PickleBuffer) else piece)
+
+    def is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if not self.is_for_blobs or memoryview(buffer).nbytes < self.apart_from_bytes:
+            return True
+        self.buffers.append(buffer.raw())
+        return False
+
+
+_noted = threading.local()
+
+
+@contextlib.contextmanager
+def noting_references() -> Iterator[list[Any]]:
+    """Collects the references to blobs that this thread pickles meanwhile, for them to be kept alive."""
+    outer, _noted.references = getattr(_noted, "references", None), []
+    try:
+        yield _noted.references
+    finally:
+        _noted.references = outer
+
+
+def note_reference(reference: object) -> None:
+    if (references := getattr(_noted, "references", None)) is not None:
+        references.append(reference)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -79,11 +111,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, what: str) -> None:
         self._sink = _Sink(what)
-        super().__init__(self._sink, PROTOCOL)
+        super().__init__(self._sink, PROTOCOL, self._sink.is_in_band)
 
     def dumps(self, value: object) -> bytes:
         self.dump(value)
         return b"".join(self._sink.pieces)
+
+    def content(self, value: object) -> Content:
+        """As one blob, of any size. It shares the value's memory."""
+        self._sink.is_for_blobs = True
+        self.dump(value)
+        return of_pickle(self._sink.pieces, self._sink.buffers)
+
+    def dumps_apart(self, value: object, keep: Callable[[Content], str]) -> bytes:
+        """Each large part becomes a blob of its own, so that calls which share an array send it once."""
+        sink = self._sink
+        sink.is_for_blobs, sink.apart_from_bytes = True, limits.BLOB_FROM_BYTES
+        self.dump(value)
+        if sink.size_bytes < limits.BLOB_FROM_BYTES and not sink.buffers:
+            return b"".join(sink.pieces)
+        stream: list[bytes | str] = []
+        for is_large, run in groupby(sink.pieces, key=lambda piece: len(piece) >= limits.BLOB_FROM_BYTES):
+            for pieces in [[piece] for piece in run] if is_large else [list(run)]:
+                stream.append(keep(Content(pieces)) if sum(map(len, pieces)) >= _SHORT else b"".join(pieces))
+        return pickle.dumps(Later(assemble, stream, [keep(Content([buffer])) for buffer in sink.buffers]), PROTOCOL)
 
     def _is_named(self, name: str) -> bool:
         raise NotImplementedError

@@ -39,6 +39,8 @@ class Setup(NamedTuple):
     needs_cwd: bool
     # The bundle's id and the arguments.
     initializer: tuple[int, bytes] | None
+    # The blob to unpack and run in. Relative entries of `sys_path` are within it.
+    workdir: str = ""
 
 
 # A batch is the pickle of (news, calls). A call is (bundle id, pickled arguments, attempt). News is
@@ -46,6 +48,19 @@ class Setup(NamedTuple):
 WireBundle = tuple[int, tuple[tuple[int, str], ...], bool]
 News = tuple[bool, dict[int, bytes], dict[int, WireBundle], Setup | None]
 WireCall = tuple[int, bytes, int]
+
+
+class Sender(NamedTuple):
+    """An actor's call is (sender, its number there, method, arguments). The agent's own have no sender."""
+
+    name: str
+    # It has the results of all its calls up to this one.
+    acknowledged: int
+    # Whether its `__main__` is the one that the class came from.
+    is_maker: bool
+
+
+START, SAVE = "start", "save"
 
 # Results are records, end to end: call number, kind, seconds that it ran, length, then a pickle.
 RECORD = struct.Struct("<QBfI")

@@ -132,7 +132,9 @@ def optional_name(what: str, value: str) -> str:
 
 def write_outcome(reply: m.Granted | m.Failed) -> pb.RequestLeaseReply:
     if isinstance(reply, m.Failed):
-        return pb.RequestLeaseReply(failure=pb.Failure(type=_FAILURES[reply.code], message=reply.message))
+        return pb.RequestLeaseReply(
+            failure=pb.Failure(type=_FAILURES.get(reply.code, pb.Failure.TYPE_UNSPECIFIED), message=reply.message)
+        )
     grant = pb.Grant(
         lease_id=reply.lease_id, node=reply.node, address=reply.address, gpu_ids=reply.gpu_ids, ttl_s=reply.ttl_s
     )

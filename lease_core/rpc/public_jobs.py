@@ -29,6 +29,7 @@ def read_job(wire: pb.SubmitJobRequest) -> JobSpec:
         kind=LeaseKind.COMMAND,
         infeasible_after_s=asked.infeasible_after_s if wire.lease.HasField("infeasible_after_s") else None,
         time_limit_s=limit_s,
+        inputs=(*wire.inputs, *filter(None, [wire.workdir])),
     )
     if any(b"\0" in entry or entry.find(b"=") < 1 for entry in wire.env):
         raise ValueError("each entry of env must be NAME=VALUE, with no NUL")
@@ -37,7 +38,7 @@ def read_job(wire: pb.SubmitJobRequest) -> JobSpec:
     spec = JobSpec(
         key=asked.id,
         name=wire.name or program,
-        command=Command(argv, b"\0".join(wire.env), wire.cwd, signal, wire.attached, wire.terminal),
+        command=Command(argv, b"\0".join(wire.env), wire.cwd, signal, wire.attached, wire.terminal, wire.workdir),
         request=request,
         gang=Gang.of(wire.nodes, wire.ranks, wire.min_ranks, read_choice("layout", wire.layout, _LAYOUTS)),
         array=parse_array(wire.array) if wire.array else None,

@@ -23,6 +23,7 @@ main = Commands(
         listing.status,
         listing.nodes,
         listing.leases,
+        listing.actors,
         listing.why,
         operating.drain,
         operating.cordon,

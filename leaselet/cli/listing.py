@@ -1,4 +1,4 @@
-"""Commands that look: status, nodes, leases and why."""
+"""Commands that look: status, nodes, leases, actors and why."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from lease_core.names import some
+from lease_core.messages import StopActor
+from lease_core.names import check_name, some
 from lease_core.nodes import GONE
 from lease_core.quantities import format_duration
 from lease_core.resources import BUILT_IN
@@ -98,10 +99,33 @@ def leases(control: Control, as_json: bool) -> None:
 
 
 @click.command()
+@click.option("--stop", "doomed", metavar="ACTOR", help="First stop the one with this name or id.")
+@json_option
+@with_cluster
+def actors(control: Control, doomed: str | None, as_json: bool) -> None:
+    """List the live actors."""
+    from leaselet._records import read_actor
+
+    if doomed is not None:
+        control.ask(StopActor(control.actors(check_name("--stop", doomed))[0].id))
+    records = list(map(read_actor, control.actors()))
+    rows = [
+        [a.id, a.name or "", a.class_name, a.user, a.state, a.node or "", str(a.moves), str(a.restarts), a.reason]
+        for a in records
+    ]
+    if as_json:
+        print_json(records)
+    elif rows:
+        print_table(["ID", "NAME", "CLASS", "USER", "STATE", "NODE", "MOVES", "RESTARTS", "REASON"], rows)
+    else:
+        click.echo("No actors.")
+
+
+@click.command()
 @click.argument("name", metavar="ID")
 @with_cluster
 def why(control: Control, name: str) -> None:
-    """Say why a job or a request waits, or what a lease, a node or a queue is doing."""
+    """Say why a job or a request waits, or what a lease, an actor, a node or a queue is doing."""
     click.echo(control.why(name))
 
 

@@ -173,6 +173,10 @@ def _wait(control: Control, drains: list[DrainRecord]) -> list[DrainRecord]:
                         shown[record.node] = holders
                         left = "" if record.seconds_left is None else f", {format_duration(record.seconds_left)} left"
                         click.echo(printable(f"{record.node} is still held by {holders}{left}"), err=True)
+                    for actor in control.actors():
+                        if actor.node == record.node and actor.reason and shown.get(actor.id) != actor.reason:
+                            shown[actor.id] = actor.reason
+                            click.echo(printable(f"{actor.name or actor.id}: {actor.reason}"), err=True)
     except KeyboardInterrupt:
         click.echo("\nThe drain goes on; `leaselet uncordon` undoes it.", err=True, nl=False)
         raise

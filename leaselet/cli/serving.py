@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -18,12 +19,15 @@ from lease_core.addresses import DEFAULT_PORT, LOOPBACK, join_address, split_add
 from lease_core.errors import LeaseletError
 from lease_core.launch import AgentLaunch, HeadLaunch
 from lease_core.names import check_name
-from lease_core.quantities import check_count, parse_duration
+from lease_core.quantities import check_count, parse_duration, parse_size
 from leaselet import _home
 from leaselet._processes import Launcher, command_for, node_sizes
 from leaselet.cli.common import address_option, find_cluster, read_numbers, read_pairs, tls_options, token_option
 
 _STOP_TIMEOUT_S = 10.0
+_blob_space_option = click.option(
+    "--blob-space", metavar="SIZE", help="The most that it may hold. [default: half of what is free]"
+)
 
 
 @click.command()
@@ -40,7 +44,7 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
         logs = _home.home() / "up"
         logs.mkdir(exist_ok=True)
         for old in (*logs.glob("head.*"), *logs.glob("agent-*.log")):
-            old.unlink(missing_ok=True)
+            shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
         launcher = Launcher(_home.ensure_token(_home.token_path()), logs, parent_pid=None)
         try:
             launcher.start_head(logs)
@@ -101,8 +105,10 @@ def down() -> None:
     help="A SQLite file, or a postgresql:// URL that standby heads share. "
     "[default: LEASELET_STORE, or LEASELET_HOME/head.db]",
 )
+@click.option("--blob-dir", metavar="DIRECTORY", help="For stored values and workdirs. [default: beside the store]")
+@_blob_space_option
 @tls_options
-def head(listen: str, token_file: Path | None, store: str | None) -> None:
+def head(listen: str, token_file: Path | None, store: str | None, blob_dir: str | None, blob_space: str | None) -> None:
     """Run the head of a cluster, or a standby for it."""
     host, port = split_address("--listen", listen)
     if token_file is None and os.environ.get("LEASELET_TOKEN"):
@@ -119,9 +125,9 @@ def head(listen: str, token_file: Path | None, store: str | None) -> None:
         lines.append(
             f"Only this machine can reach it. For others, start it with --listen 0.0.0.0:{port or DEFAULT_PORT}."
         )
-    _become(
-        HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store or str(_home.home() / "head.db"))
-    )
+    store = store or str(_home.home() / "head.db")
+    blobs = _blob_settings(blob_dir or (str(_home.home() / "blobs") if "://" in store else None), blob_space)
+    _become(HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store, **blobs))
 
 
 @click.command()
@@ -150,6 +156,8 @@ def head(listen: str, token_file: Path | None, store: str | None) -> None:
     show_default=True,
     help="How long to wait for the head at the start. Once joined, the agent waits for ever.",
 )
+@click.option("--blob-dir", metavar="DIRECTORY", help="Where to make its cache. [default: the temporary folder]")
+@_blob_space_option
 @tls_options
 def agent(
     address: str | None,
@@ -161,6 +169,8 @@ def agent(
     labels: tuple[str, ...],
     term_deadline: str,
     join_timeout: str,
+    blob_dir: str | None,
+    blob_space: str | None,
     **sizes: Any,
 ) -> None:
     """Run an agent, which makes this machine a node."""
@@ -172,7 +182,7 @@ def agent(
         advertise, port = split_address("--advertise", advertise, default_port=-1)
         if port >= 0:
             raise ValueError("--advertise takes a host alone; the port is the one in --listen")
-    settings |= {
+    settings |= _blob_settings(blob_dir, blob_space) | {
         "name": None if name is None else check_name("--name", name),
         "term_deadline_s": parse_duration("--term-deadline", term_deadline),
         "join_timeout_s": parse_duration("--join-timeout", join_timeout),
@@ -188,6 +198,13 @@ def ca(token_file: Path | None) -> None:
     from lease_core.rpc.certificates import authority
 
     click.echo(authority(_home.read_token(token_file) if token_file else _home.find_token()), nl=False)
+
+
+def _blob_settings(folder: str | None, space: str | None) -> dict[str, Any]:
+    return {
+        "blob_folder": folder and os.path.abspath(folder),
+        "blob_bytes": None if space is None else parse_size("--blob-space", space),
+    }
 
 
 def _become(launch: HeadLaunch | AgentLaunch) -> NoReturn:

@@ -15,6 +15,7 @@ from leaselet.cli.common import ExitsAsItsJob, read_numbers, read_pairs, read_se
 from leaselet.cli.jobs import exit_code_of
 
 if TYPE_CHECKING:
+    from lease_core.blobs.content import Content
     from lease_core.rpc.gen import leaselet_v1_pb2 as pb
     from leaselet._control import Control
 
@@ -58,6 +59,9 @@ _OPTIONS = [
     ),
     click.option("-e", "--env", metavar="NAME=VALUE", multiple=True, help="Beside your own environment."),
     click.option("--cwd", metavar="DIRECTORY", help="On the node. [default: the current one]"),
+    click.option(
+        "--workdir", metavar="DIRECTORY", help="Upload this folder, less what .gitignore names, and run in a copy."
+    ),
 ]
 
 
@@ -80,7 +84,7 @@ def run(control: Control, pty: bool, **given: Any) -> None:
     """
     from leaselet.cli.attach import Attachment, Interrupted
 
-    request = _request(given, attached=True, terminal=pty)
+    request = _request(control, given, attached=True, terminal=pty)
     try:
         record = Attachment(control, pty).run(request)
     except Interrupted as interrupted:
@@ -99,14 +103,20 @@ def run(control: Control, pty: bool, **given: Any) -> None:
 @with_cluster
 def submit(control: Control, **given: Any) -> None:
     """Queue a command as a job, and print its id. The job outlives this terminal, its node and the head."""
-    record = control.submit_job(_request(given))
+    record = control.submit_job(_request(control, given))
     click.echo(record.id)
     if record.state == "cancelled" or record.reason.startswith("it cannot run yet"):
         click.echo(printable(f"leaselet: {record.id} is {record.state}: {record.reason}."), err=True)
 
 
-def _request(given: dict[str, Any], attached: bool = False, terminal: bool = False) -> pb.SubmitJobRequest:
+def _request(
+    control: Control, given: dict[str, Any], attached: bool = False, terminal: bool = False
+) -> pb.SubmitJobRequest:
     from leaselet._job_request import job_request
+    from leaselet._transfers import Transfers
+
+    def upload(content: Content) -> None:
+        Transfers(control.security).store(control.heads(), content)
 
     options = {name: value for name, value in given.items() if value not in (None, ())}
     options["resources"] = read_numbers("--resource", given["resources"])
@@ -114,4 +124,4 @@ def _request(given: dict[str, Any], attached: bool = False, terminal: bool = Fal
     options["env"] = read_pairs("--env", given["env"], strips=False)
     options["after"] = [name for names in given["after"] for name in names.split(",")]
     of_the_job = {name: options.pop(name) for name in _OF_THE_JOB if name in options}
-    return job_request(options.pop("command"), options, **of_the_job, attached=attached, terminal=terminal)
+    return job_request(options.pop("command"), options, upload, **of_the_job, attached=attached, terminal=terminal)

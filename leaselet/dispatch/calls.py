@@ -20,12 +20,32 @@ class Cost:
 
 
 class Call:
-    __slots__ = ("arguments", "attempt", "bundle", "cost", "crashes", "future", "is_begun", "load_s", "sent_at")
+    __slots__ = (
+        "arguments",
+        "attempt",
+        "awaited",
+        "bundle",
+        "cost",
+        "crashes",
+        "future",
+        "is_begun",
+        "keeps",
+        "load_s",
+        "method",
+        "sent_at",
+    )
+    # Set only for an actor's.
+    method: str
 
     def __init__(self, future: Future[Any], bundle: Bundle, arguments: bytes, cost: Cost) -> None:
         self.future = future
         self.bundle = bundle
+        # Empty while it waits for the futures among them.
         self.arguments = arguments
+        # The other arguments, pickled, and those futures by their places.
+        self.awaited: tuple[bytes, dict[int | str, Any]] | None = None
+        # The blobs and references that must live until it has ended.
+        self.keeps: tuple[object, ...] = ()
         self.cost = cost
         self.attempt = 1
         # Those that count against `retries`.
@@ -70,6 +90,14 @@ class Dial(Effect):
     """Opens a link. What is sent on it meanwhile waits."""
 
     address: str
+
+
+@dataclass(frozen=True, slots=True)
+class Upload(Effect):
+    """Sends a call's large argument to the agent that wants it."""
+
+    address: str
+    blob_id: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,8 @@ class Feeder:
         # Both are set before the first call is appended.
         self.setup = Setup((), "", False, None)
         self.initializer: Bundle | None = None
+        # What the setup refers to, which must live as long.
+        self.keeps: object = None
         self._effects = effects
         self._window_s = window_s
         # The most recently used is last and goes first, so that spare leases time out.
@@ -116,6 +118,8 @@ class Feeder:
         load_s, window_s, is_empty = lane.load_s, self._window_s, not lane.calls
         while pending and len(batch) < most:
             call = pending[0]
+            if not call.arguments:
+                break
             call_s = min(call.cost.seconds, 1.0) + _CALL_OVERHEAD_S + _BYTE_OVERHEAD_S * len(call.arguments)
             if load_s + call_s > window_s and not is_empty:
                 break

@@ -56,6 +56,8 @@ class Pool:
         self._requested: dict[str, None] = {}
         self._returning: set[str] = set()
         self._warm: Recent[str, Knowledge] = Recent(_MAX_WARM_WORKERS)
+        # Calls that wait for futures, and so need no lease yet.
+        self._parked: dict[Call, None] = {}
         self._is_closing = False
         self._cancels = False
         self._blameless_crashes = 0
@@ -77,6 +79,15 @@ class Pool:
         self._cancel_requests(len(self._requested))
         while self._quarantined:
             self._router.effects.append(Fail(self._quarantined.pop()[1], error))
+
+    def park(self, call: Call) -> None:
+        self._parked[call] = None
+        self._router.wake(self)
+
+    def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
+        if call in self._parked:
+            del self._parked[call]
+            self._router.effects.append(Fail([call], error)) if error else self.feeder.pending.append(call)
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         del self._requested[grant.lease_id]
@@ -115,7 +126,7 @@ class Pool:
         feeder = self.feeder
         while self._quarantined and self._quarantined[0][0] <= now:
             feeder.requeue(self._quarantined.popleft()[1])
-        if feeder.pending and (self.broken or self._cancels):
+        if (feeder.pending or self._parked) and (self.broken or self._cancels):
             self._drop_pending()
         feeder.feed(now)
         work = len(feeder.pending) + feeder.in_flight
@@ -128,7 +139,7 @@ class Pool:
             feeder.take_back_stalled(now)
         if is_tick or self._is_closing:
             self._shrink(work, now)
-        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined)
+        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined or self._parked)
         if self._is_closing and not is_busy and not self._returning and self._on_closed:
             self._router.retire(self, self._settings.request.account.holder)
             self._router.effects.append(Notify(self._on_closed))
@@ -160,7 +171,7 @@ class Pool:
             self._returning.add(lease_id)
 
     def _drop_pending(self) -> None:
-        calls = self.feeder.take_pending()
+        calls, self._parked = [*self.feeder.take_pending(), *self._parked], {}
         if self.broken is None:
             # These have run in part, so it is too late to cancel them.
             self.feeder.pending.extend(call for call in calls if call.is_begun)

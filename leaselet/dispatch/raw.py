@@ -9,7 +9,7 @@ from lease_core import messages as m
 from lease_core.errors import LeaseRevoked
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest
-from leaselet.dispatch.calls import Fail, Notify
+from leaselet.dispatch.calls import Call, Fail, Notify
 from leaselet.dispatch.feeder import WINDOW_S, Feeder
 from leaselet.dispatch.lane import Knowledge, Lane
 from leaselet.dispatch.pool import loss_error
@@ -45,6 +45,14 @@ class RawLease:
             self._break(error)
             if not self._router.give_up(self._lease_id):
                 self._finish()
+
+    def park(self, call: Call) -> None:
+        """Nothing to do: a call that waits for a future keeps its place in the order."""
+
+    def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
+        if error and call in self.feeder.pending:
+            self.feeder.pending.remove(call)
+            self._router.effects.append(Fail([call], error))
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         self._lane = Lane(grant, Knowledge(), math.inf, now)

@@ -12,7 +12,8 @@ from lease_core.effects import CloseLink, Effect, Link, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest
-from leaselet.dispatch.calls import Dial, Print
+from leaselet.dispatch.calls import Dial, Print, Upload
+from leaselet.dispatch.head_line import HeadLine
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
 # Failures in a row before the user is told: one or two are just a node going away.
@@ -21,22 +22,38 @@ _WARN_AFTER = 8
 LeaseMessage = m.Results | m.TakenBack | m.Revoked | m.Ended
 
 
-class Holder(Protocol):
+class Part(Protocol):
+    """Whatever has work to do in a client."""
+
+    is_woken: bool
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
+        """Ends every call now. With `cancels`, those that have not begun are cancelled rather than failed."""
+
+    def advance(self, now: Instant, is_tick: bool) -> bool:
+        """Whether it needs ticks."""
+
+
+class Holder(Part, Protocol):
     """An executor or a raw lease."""
 
     env: Pairs
-    is_woken: bool
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None: ...
     def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
         """Without a failure, the grant came to nothing, and asking again is right."""
 
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None: ...
-    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
-        """Ends every call now. With `cancels`, those that have not begun are cancelled rather than failed."""
 
-    def advance(self, now: Instant, is_tick: bool) -> bool:
-        """Whether it needs ticks."""
+
+class LinkUser(Protocol):
+    """Keeps a link open without a lease on it."""
+
+    def on_link_lost(self, link: Link, now: Instant) -> None: ...
+
+
+class SeatUser(Protocol):
+    def on_lease_message(self, message: LeaseMessage, now: Instant) -> None: ...
 
 
 @dataclass(slots=True)
@@ -53,6 +70,7 @@ class _LinkState:
     used_at: Instant
     is_welcomed: bool = False
     leases: dict[str, None] = field(default_factory=dict)
+    users: dict[LinkUser, None] = field(default_factory=dict)
 
 
 class Router:
@@ -63,18 +81,22 @@ class Router:
         self.effects: list[Effect] = []
         self.heads = list(dict.fromkeys(welcome.head.split(",") if welcome.head else [address, *others]))
         self.home: Link = welcome.home or address
-        self.holders: dict[Holder, None] = {}
+        self.holders: dict[Part, None] = {}
         self._owner = owner
         self._agents = dict.fromkeys(welcome.agents)
         self._links = {address: _LinkState(now, is_welcomed=True)}
         self._entries: dict[str, _Entry] = {}
         self._requests_made = 0
-        self._due: dict[Holder, None] = {}
-        self._ticking: dict[Holder, None] = {}
+        self._due: dict[Part, None] = {}
+        self._ticking: dict[Part, None] = {}
         self._failures: dict[Link, int] = {}
         self._homes_tried = 0
         self._rehome_at: Instant | None = None
         self._postponed: list[tuple[Instant, _Entry]] = []
+        # Who is calling the actor under each lease.
+        self.seats: dict[str, SeatUser] = {}
+        self.head_line = HeadLine(self)
+        self.holders[self.head_line] = None
         self._open(self.home, now)
 
     @property
@@ -103,18 +125,25 @@ class Router:
         self._tell_home(m.Cancel(lease_id))
         return False
 
-    def retire(self, holder: Holder, name: str) -> None:
+    def retire(self, holder: Part, name: str) -> None:
         self.holders.pop(holder, None)
         if name:
             self.effects += [Send(link, m.Retire(name)) for link in self._links]
 
+    def use(self, link: Link, user: LinkUser, now: Instant) -> None:
+        self._open(link, now).users[user] = None
+
+    def stop_using(self, link: Link, user: LinkUser) -> None:
+        if state := self._links.get(link):
+            state.users.pop(user, None)
+
     # Events
 
-    def adopt(self, holder: Holder) -> None:
+    def adopt(self, holder: Part) -> None:
         self.holders[holder] = None
         self.wake(holder)
 
-    def wake(self, holder: Holder) -> None:
+    def wake(self, holder: Part) -> None:
         self._due[holder] = None
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> None:
@@ -122,6 +151,8 @@ class Router:
             entry = self._entries.get(message.lease_id)
             if entry and entry.grant and entry.grant.address == link:
                 self._on_lease_message(entry, message, now)
+            elif caller := self.seats.get(message.lease_id):
+                caller.on_lease_message(message, now)
             return
         match message:
             case m.Granted() | m.Failed() if link == self.home:
@@ -130,6 +161,10 @@ class Router:
                 entry.is_claimed = True
                 entry.holder.on_claimed(entry.grant, now)
                 self.wake(entry.holder)
+            case m.ActorList():
+                self.head_line.on_news(link, message, now)
+            case m.Want():
+                self.effects.append(Upload(link, message.blob_id))
             case m.Output():
                 self.effects.append(Print(message))
             case m.Welcome() if link in self._links:
@@ -149,6 +184,8 @@ class Router:
             self.abort(lambda: why.code.error(why.message), cancels=False)
         if link == self.home:
             self._rehome_at = now + _pause_s(self._homes_tried)
+        for user in state.users:
+            user.on_link_lost(link, now)
         for lease_id in state.leases:
             entry = self._entries.pop(lease_id)
             if entry.is_claimed:
@@ -233,7 +270,12 @@ class Router:
                 self.wake(entry.holder)
         for link, state in list(self._links.items()):
             # Not sooner: an agent keeps a client's warm workers only while the link is open.
-            if not state.leases and link != self.home and now - state.used_at > limits.WORKER_IDLE_S:
+            if (
+                not state.leases
+                and not state.users
+                and link != self.home
+                and now - state.used_at > limits.WORKER_IDLE_S
+            ):
                 del self._links[link]
                 self.effects.append(CloseLink(link))
 

@@ -9,7 +9,7 @@ from lease_core.effects import Effect, Link, Send, log
 from lease_core.jobs import EXIT_SIGNAL, Command
 from lease_core.leases import EndCause, Instant, LeaseRequest, LeaseState, RevokeCause
 from lease_core.quantities import format_duration
-from local_mgr.effects import KillCommand, LeaseEnded
+from local_mgr.effects import FetchInputs, KillCommand, LeaseEnded
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 from node_agent.commands.spool import Spool
@@ -62,6 +62,9 @@ class _Run:
     ran_s: float = 0.0
     followers: tuple[m.Follower, ...] = ()
     is_followed: bool = False
+    has_inputs: bool = False
+    is_fetching: bool = False
+    failure: str = ""
 
 
 class Foreman:
@@ -162,6 +165,14 @@ class Foreman:
             effects += self.on_launch(order, True, now)
         return effects
 
+    def on_fetched(self, lease_id: str, failure: m.Refused | None, now: Instant) -> list[Effect]:
+        run = self._runs[lease_id]
+        run.has_inputs, run.committed_at = failure is None, now
+        if failure is None:
+            return self._check(run, now)
+        run.failure = f"could not get its workdir or inputs: {failure.message}"
+        return self._local.end(run.lease, EndCause.RETURNED, now)
+
     def advance(self, now: Instant) -> list[Effect]:
         return [effect for run in list(self._runs.values()) for effect in self._check(run, now)]
 
@@ -173,7 +184,9 @@ class Foreman:
         run = self._runs.pop(effect.lease.id)
         cause, detail = effect.cause, effect.detail
         self._on_ended(cause)
-        if run.started_at is None and cause is not EndCause.EXPIRED:
+        if run.failure:
+            cause, detail = EndCause.RETURNED, run.failure
+        elif run.started_at is None and cause is not EndCause.EXPIRED:
             cause = EndCause.WITHDRAWN
         elif run.signalled_for is EndCause.TIME_LIMIT:
             limit = format_duration(run.order.request.time_limit_s or 0)
@@ -227,6 +240,9 @@ class Foreman:
         link = self._attached.get(lease.id, "") if command.is_attached else ""
         if lease.state is not LeaseState.RUNNING:
             return self._local.end(lease, EndCause.WITHDRAWN, now)
+        if lease.request.inputs and not run.has_inputs:
+            was_fetching, run.is_fetching = run.is_fetching, True
+            return [] if was_fetching else [FetchInputs(lease.id, lease.request.inputs)]
         if command.is_attached and not link:
             is_overdue = now >= run.committed_at + limits.LEASE_TTL_S
             return self._local.end(lease, EndCause.EXPIRED, now) if is_overdue else []

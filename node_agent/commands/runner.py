@@ -10,6 +10,8 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
 
 from cluster_mgr.service.outbox import Outbox
 from lease_core import limits
@@ -18,6 +20,7 @@ from lease_core.effects import Effect
 from lease_core.jobs import EXIT_SIGNAL
 from lease_core.leases import EndCause
 from lease_core.recent import Recent
+from node_agent.blobs.cache import Cache
 from node_agent.commands.foreman import RunCommand
 from node_agent.commands.streams import Streams
 from node_agent.node import Node
@@ -52,12 +55,19 @@ class _Running:
 
 class Runner:
     def __init__(
-        self, node: Node, spawner: Spawner, warden: Warden, token: str, apply: Callable[[Iterable[Effect]], None]
+        self,
+        node: Node,
+        spawner: Spawner,
+        warden: Warden,
+        cache: Cache,
+        token: str,
+        apply: Callable[[Iterable[Effect]], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._node = node
         self._spawner = spawner
         self._warden = warden
+        self._cache = cache
         self._apply = apply
         self._running: dict[str, _Running] = {}
         self._idle: dict[_Shim, None] = {}
@@ -147,7 +157,9 @@ class Runner:
                 streams.resize(size.rows, size.columns)
             # An environment can be larger than a datagram.
             details = sent.enter_context(open(os.memfd_create("leaselet-command"), "wb"))
-            details.write(marshal.dumps((command.argv, self._environment(order), command.cwd, streams.terminal)))
+            cwd = bytes(self._scratch_of(request.id)) if command.workdir else command.cwd
+            archive = str(self._cache.folder.path / command.workdir) if command.workdir else ""
+            details.write(marshal.dumps((command.argv, self._environment(order, cwd), cwd, archive, streams.terminal)))
             details.flush()
             shim = self._take_shim()
             on_failure.callback(shim.tree.kill)
@@ -157,11 +169,14 @@ class Runner:
         shim.lease_id = request.id
         self._running[request.id] = _Running(shim, streams, client)
 
-    def _environment(self, order: RunCommand) -> dict[bytes, bytes]:
+    def _scratch_of(self, lease_id: str) -> Path:
+        return self._cache.scratch(quote(lease_id, safe=""))
+
+    def _environment(self, order: RunCommand, cwd: bytes) -> dict[bytes, bytes]:
         given = (entry.partition(b"=") for entry in order.command.env.split(b"\0"))
         defaults = thread_limits(order.request) | {"LEASELET_USER": order.request.account.user}
         env = _encoded(defaults) | {name: value for name, _, value in given if name}
-        return env | _encoded(self._own | order.variables) | {b"PWD": order.command.cwd or b"/"}
+        return env | _encoded(self._own | order.variables) | {b"PWD": cwd or b"/"}
 
     def _take_shim(self) -> _Shim:
         if self._idle:
@@ -214,6 +229,7 @@ class Runner:
     def _finish(self, shim: _Shim, code: int | None, cause: EndCause, detail: str) -> None:
         lease_id, shim.lease_id = shim.lease_id, ""
         self._running.pop(lease_id).streams.close()
+        self._cache.clear_scratch(self._scratch_of(lease_id).name)
         self._report(lease_id, code, cause, detail)
 
     def _report(self, lease_id: str, code: int | None, cause: EndCause, detail: str) -> None:

@@ -85,7 +85,9 @@ class _Shim:
         try:
             for fd in fds:
                 os.set_inheritable(fd, False)
-            argv, env, cwd, terminal = marshal.loads(os.pread(fds[0], os.fstat(fds[0]).st_size, 0))
+            argv, env, cwd, archive, terminal = marshal.loads(os.pread(fds[0], os.fstat(fds[0]).st_size, 0))
+            if archive:
+                _unpack(archive, cwd)
             self._pid = _spawn(argv, env, cwd, terminal, fds[1:])
         except _CannotStart as error:
             code, detail = error.args
@@ -112,6 +114,17 @@ class _Shim:
         self._pid, self._code, self._is_winding_up = 0, None, False
         fate = (code, "") if code >= 0 else (EXIT_SIGNAL - code, f"was killed by {tree.signal_name(-code)}")
         self._orders.send(marshal.dumps(fate))
+
+
+def _unpack(path: str, folder: bytes) -> None:
+    # Only now, as the template is kept small.
+    from lease_core.blobs.archive import unpack
+
+    try:
+        with open(path, "rb") as archive:
+            unpack(archive, os.fsdecode(folder))
+    except (OSError, ValueError) as error:
+        raise _CannotStart(EXIT_OWN_FAILURE, f"cannot unpack its workdir: {str(error)[:500]}") from None
 
 
 def _spawn(argv: tuple[bytes, ...], env: dict[bytes, bytes], cwd: bytes, terminal: str, streams: list[int]) -> int:

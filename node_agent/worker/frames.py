@@ -19,7 +19,7 @@ FENCED = b"fenced"
 RUN, WIND_UP, FORWARD = 1, 2, 3
 
 # The template is sent these descriptors for each worker, or these for a shim that runs commands.
-FDS = ("control", "data", "page", "stdout", "stderr")
+FDS = ("control", "data", "page", "upcalls", "stdout", "stderr")
 COMMAND_FDS = ("control", "orders")
 
 
@@ -34,6 +34,10 @@ class Binding(NamedTuple):
     env: dict[str, str]
     address: str
     token: str
+    queue: str
+    blob_folder: str
+    scratch: str
+    is_actor: bool
 
 
 def frame(kind: int, payload: bytes = b"", first: int = 0, count: int = 0) -> bytes:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from lease_core.blobs.mapped import open_blob
+from lease_core.calls.context import running
 from lease_core.calls.outcomes import with_note
 from lease_core.calls.wire import ABSENT, News, Setup, WireBundle
 
@@ -39,9 +41,17 @@ class Namespace:
             self.setup = setup
 
     def set_up(self, setup: Setup) -> None:
-        sys.path[:0] = [entry for entry in setup.sys_path if entry not in sys.path and os.path.exists(entry)]
+        cwd = setup.cwd
+        if setup.workdir:
+            # Only now, as the template is kept small.
+            from lease_core.blobs.archive import unpack
+
+            with open_blob(setup.workdir) as archive:
+                unpack(archive, cwd := os.path.join(running.scratch, "workdir"))
+        paths = (os.path.normpath(os.path.join(cwd, entry)) for entry in setup.sys_path)
+        sys.path[:0] = [entry for entry in paths if entry not in sys.path and os.path.exists(entry)]
         try:
-            os.chdir(setup.cwd)
+            os.chdir(cwd)
         except OSError as error:
             if setup.needs_cwd:
                 raise with_note(error, "Raised while going to the executor's cwd.") from None

@@ -4,12 +4,17 @@ import contextlib
 import gc
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
+import time
 import traceback
 
 from node_agent.worker import command_shim, frames, shim, tree
+
+# A killed process closes its sockets a moment before its children are given to another parent.
+_ORPHANED_WITHIN_S = 2.0
 
 
 def serve(requests: socket.socket) -> None:
@@ -74,3 +79,9 @@ if __name__ == "__main__":
         serve(socket.socket(fileno=int(sys.argv[1])))
     finally:
         tree.kill_children()
+        # Here, since the agent may have been killed. If it lives, it has started another template.
+        until = time.monotonic() + _ORPHANED_WITHIN_S
+        while os.getppid() == int(sys.argv[2]) and time.monotonic() < until:
+            time.sleep(0.01)
+        if os.getppid() != int(sys.argv[2]):
+            shutil.rmtree(sys.argv[3], ignore_errors=True)

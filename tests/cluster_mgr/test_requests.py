@@ -24,6 +24,8 @@ def test_l1_a_repeat_joins_an_ungranted_request(sim, node, home, state):
     node.holds_starts = True
     if state == "queued":
         sim.operator.ask(m.Cordon("a"))
+    sim.head.store("blob")
+    node.holds_downloads = True
     inputs = ("blob",) if state == "fetching" else ()
     for client in (first, first, second):
         client.request("l", inputs=inputs)

@@ -8,6 +8,7 @@ from random import Random
 
 import pytest
 
+from cluster_mgr.actors import Actor
 from cluster_mgr.asks import Asker
 from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import (
@@ -33,6 +34,7 @@ from lease_core.errors import ErrorCode
 from lease_core.jobs import Command, LogChunk
 from lease_core.nodes import Mark, NodeSpec, NodeState
 from lease_core.queues import QueueSpec
+from tests.sim.actors import actor_spec
 from tests.sim.cluster import job, request, room
 
 GPU_SPEC = NodeSpec(
@@ -84,6 +86,14 @@ def test_the_fixtures_jobs_queues_and_logs_open_whole(tmp_path, version):
     assert [rank.node for rank in train.running[0].attempt.ranks] == ["gpu-1"] * 2
     assert (sweep.spec.array, sweep.progress.state, list(sweep.failed)) == (parse_array("0-9:3%1"), "failed", [3])
     assert list(report.awaited) == ["job-2"]
+
+
+@pytest.mark.parametrize("version", range(3, LATEST + 1))
+def test_the_fixtures_actor_opens_whole(tmp_path, version):
+    with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
+        (actor,) = Coordinator(Random(0), 2000, store.load()).actors.live.values()
+    spec = replace(actor_spec("actor-1", restarts=2, name="ledger", gpus=0.5), pins=("a",), env=(("A", "1"),))
+    assert actor == Actor(spec, "waiting", "it has left gpu-1", 1, 3, saved="state", pins=("b",))
 
 
 def test_a_row_that_cannot_be_read_is_named(tmp_path):
@@ -194,7 +204,7 @@ async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch
         monkeypatch.setattr("cluster_mgr.head.keeper._now", lambda: clock[0])
         keeper = Keeper(store)
         await keeper.become_leader()
-    head = _Head(Coordinator(Random(0), 0), keeper)
+    head = _Head(Coordinator(Random(0), 0), keeper, None)
     link, outbox = head.open_link()
     # A standby waits 6 s, counted from no earlier than this head does.
     for clock[0], id in ((4.9, "in time"), (5.0, "too late")):

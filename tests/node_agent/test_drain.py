@@ -12,6 +12,8 @@ def fill_with_ungranted(sim, home):
     node = sim.add("a", cpus=2)
     node.holds_starts = True
     client = sim.client(home)
+    sim.head.store("blob")
+    node.holds_downloads = True
     for id, options in zip(WAITING, [{"inputs": ("blob",)}, {}, {"cpus": 2}], strict=True):
         client.request(id, **options)
         sim.run(0.01)
@@ -24,11 +26,11 @@ def fill_with_ungranted(sim, home):
 def test_d1_ungranted_leases_wait_in_silence_for_a_newcomer(sim, home, sent_to):
     node, client = fill_with_ungranted(sim, home)
     assert sim.drain("a", to=sent_to).drain.requeued == 2
-    assert (node.leases, node.fetching) == ({}, set())
+    assert (node.leases, node.machine.fetches._awaited) == ({}, {})
     node.start_workers()
     sim.run(120)
     assert (client.inbox, sorted(sim.queued())) == ([], sorted(WAITING))
-    sim.add("b", cpus=4).finish_fetches()
+    sim.add("b", cpus=4)
     assert [client.granted_on(id) for id in WAITING] == [["b"]] * 3
 
 

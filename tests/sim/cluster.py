@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
+from cluster_mgr.blobs import DeleteBlob
 from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
 from lease_core import messages as m
@@ -16,9 +17,11 @@ from lease_core.nodes import DrainReason, NodeSpec
 from lease_core.queues import QueueSpec
 from lease_core.resources import UNIT, Demand, Room, custom_amounts
 from local_mgr import effects as e
+from node_agent.blobs.fetches import Download, Evict
 from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
 from node_agent.node import HEAD, Exit, ExtendFences, Node
 from node_agent.peers import peer_address
+from node_agent.stage import AsClient, Upload, is_seat
 from tests.sim.network import Host, Network
 
 
@@ -58,6 +61,7 @@ def check_ledger(ledger):
 class Disk:
     def __init__(self):
         self.nodes, self.rows, self.logs = {}, {table: {} for table in Table}, {}
+        self.blobs = set()
 
     def write(self, effect):
         if isinstance(effect, SaveLog):
@@ -72,18 +76,24 @@ class HeadHost(Host):
     """Its writes take time, each is all or nothing, and it is lost if the head dies first."""
 
     def __init__(self, net, random, disk):
-        saved = Saved([node for _, node in sorted(disk.nodes.items())], disk.rows)
+        saved = Saved([node for _, node in sorted(disk.nodes.items())], disk.rows, sorted(disk.blobs))
         super().__init__(net, "head", Coordinator(random, net.now, saved))
         self.disk = disk
         self._unwritten = []
         self._written_at = 0.0
 
     def carry_out(self, effect):
+        if isinstance(effect, DeleteBlob):
+            return self.disk.blobs.discard(effect.blob_id)
         if not isinstance(effect, StoreEffect):
             return super().carry_out(effect)
         if not self._unwritten:
             self.later(self._begin_write)
         return self._unwritten.append(effect)
+
+    def store(self, blob_id):
+        self.disk.blobs.add(blob_id)
+        self.machine.blobs.on_stored(blob_id, self.net.now)
 
     def _begin_write(self):
         effects, self._unwritten = self._unwritten, []
@@ -111,7 +121,8 @@ class AgentHost(Host):
         self.workers = set()
         # Workers that are in the middle of a call.
         self.busy = set()
-        self.fetching = set()
+        self.holds_downloads = False
+        self.downloads, self.downloaded = [], []
         # By lease id: the commands that run, and those of them that have had their signal.
         self.commands = {}
         self.signalled = []
@@ -136,9 +147,28 @@ class AgentHost(Host):
             self.event("on_worker_started", self.starting.pop(0))
         self.net.run()
 
+    def finish_download(self):
+        order = self.downloads.pop(0)
+        source = self.net.hosts[order.address or "head"]
+        has = source.machine.fetches.cached if order.address else source.disk.blobs
+        if source.is_alive and order.blob_id in has and not self.net.cut_off & {self.address, source.address}:
+            self.downloaded.append((order.blob_id, source.address))
+            self.event("on_blob_stored", order.blob_id)
+        else:
+            self.event("on_download_failed", order.blob_id)
+
+    def _upload(self, order):
+        head = self.net.hosts["head"]
+        if head.is_alive and not self.net.cut_off & {self.address, "head"}:
+            head.store(order.blob_id)
+            self.later(lambda: self.event("on_uploaded", order.lease_id, ""), self.net.delay())
+        elif self.machine.local.granted(order.lease_id):
+            self.later(lambda: self._upload(order), 0.2)
+
     def finish_fetches(self):
-        while self.fetching:
-            self.event("on_inputs_fetched", self.fetching.pop())
+        self.holds_downloads = False
+        while self.downloads:
+            self.finish_download()
         self.net.run()
 
     def worker_of(self, lease_id):
@@ -169,6 +199,12 @@ class AgentHost(Host):
             case Send(link=link) if link not in self.ends and peer_address(link):
                 self.dial(link, peer_address(link))
                 super().carry_out(effect)
+            case Send(link=link) if is_seat(link):
+                self.event("on_seat_message", link, effect.message)
+            case AsClient():
+                self.receive(effect.link, effect.message)
+            case Upload():
+                self.later(lambda: self._upload(effect), self.net.delay())
             case e.StartWorker(worker=worker):
                 self.workers.add(worker)
                 if self.holds_starts:
@@ -189,10 +225,12 @@ class AgentHost(Host):
                 pass
             case FindPorts():
                 self.later(lambda: self.event("on_ports_found", effect.attempt, (next(self._ports), next(self._ports))))
-            case e.FetchInputs():
-                self.fetching.add(effect.lease_id)
-            case e.CancelFetch():
-                self.fetching.remove(effect.lease_id)
+            case Download():
+                self.downloads.append(effect)
+                if not self.holds_downloads:
+                    self.later(self.finish_download, self.net.delay())
+            case Evict():
+                self.machine.fetches.on_evicted(effect.blob_id)
             case e.AttachWorker() | e.WarnWorker() | ExtendFences():
                 pass
             case Exit():

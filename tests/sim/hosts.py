@@ -14,6 +14,8 @@ from leaselet.dispatch.router import Router
 from local_mgr import effects as e
 from node_agent.commands.foreman import RunCommand, SignalCommand
 from node_agent.node import ExtendFences
+from node_agent.stage import is_seat
+from tests.sim.actors import Instance
 from tests.sim.cluster import AgentHost, Caller
 from tests.sim.network import Host
 
@@ -23,7 +25,8 @@ BUNDLE = Bundle(2, Definition(1, "", b""), (), False)
 class Tenancy:
     """What the relay and the shared page keep for one lease."""
 
-    def __init__(self, order):
+    def __init__(self, order, instance):
+        self.instance = instance
         self.worker, self.request, self.link = order.worker, order.request, order.link
         self.queue = deque()
         self.running = None
@@ -46,7 +49,9 @@ class WorkingAgent(AgentHost):
                 if isinstance(message, m.TakeBack):
                     return self._take_back(tenancy)
                 calls = pickle.loads(message.payload)[1]
-                tenancy.queue += enumerate((pickle.loads(arguments) for _, arguments, _ in calls), message.first)
+                if not is_seat(link):
+                    calls = [pickle.loads(arguments) for _, arguments, _ in calls]
+                tenancy.queue += enumerate(calls, message.first)
                 tenancy.relayed += message.count
                 return self._run_next(tenancy)
         return None
@@ -54,7 +59,7 @@ class WorkingAgent(AgentHost):
     def carry_out(self, effect):
         match effect:
             case e.AttachWorker():
-                self.tenancies[effect.worker] = Tenancy(effect)
+                self.tenancies[effect.worker] = Tenancy(effect, Instance(self) if is_seat(effect.link) else None)
             case e.HaltCalls():
                 tenancy = self.tenancies[effect.worker]
                 tenancy.is_halted = True
@@ -78,7 +83,7 @@ class WorkingAgent(AgentHost):
         if worker in self.workers:
             self.workers.remove(worker)
             tenancy = self.tenancies.pop(worker, None)
-            if tenancy and tenancy.running:
+            if tenancy and tenancy.running and not tenancy.instance:
                 self.net.judge.on_end(tenancy.running)
             self.event("on_worker_exited", worker, detail, tenancy.started if tenancy else 0, cause)
 
@@ -97,7 +102,7 @@ class WorkingAgent(AgentHost):
             self.net.judge.on_command_end(order)
         self.commands.clear()
         for tenancy in self.tenancies.values():
-            if tenancy.running:
+            if tenancy.running and not tenancy.instance:
                 self.net.judge.on_end(tenancy.running)
         self.tenancies.clear()
         super().kill()
@@ -133,6 +138,9 @@ class WorkingAgent(AgentHost):
     def _run_next(self, tenancy):
         if tenancy.request.shape.fenced and self.net.now >= self.fence_at:
             self.later(self._enforce_fences)
+        elif tenancy.queue and not tenancy.running and tenancy.instance:
+            tenancy.started, tenancy.running = tenancy.queue.popleft()
+            self.later(lambda: self._finish(tenancy, 0), self.net.delay())
         elif tenancy.queue and not tenancy.running:
             tenancy.started, (tenancy.running, seconds) = tenancy.queue.popleft()
             self.net.judge.on_start(tenancy.running, self)
@@ -141,8 +149,12 @@ class WorkingAgent(AgentHost):
     def _finish(self, tenancy, seconds):
         if self.tenancies.get(tenancy.worker) is tenancy:
             name, tenancy.running = tenancy.running, None
-            self.net.judge.on_end(name)
-            record = RECORD.pack(tenancy.started, VALUE, seconds, len(name)) + name.encode()
+            if tenancy.instance:
+                kind, blob = tenancy.instance.run(*name)
+            else:
+                self.net.judge.on_end(name)
+                kind, blob = VALUE, name.encode()
+            record = RECORD.pack(tenancy.started, kind, seconds, len(blob)) + blob
             super().carry_out(Send(tenancy.link, m.Results(tenancy.request.id, record)))
             self._report_halted(tenancy) if tenancy.is_halted else self._run_next(tenancy)
 

@@ -52,6 +52,9 @@ class Network:
         # Addresses that nothing can reach.
         self.cut_off = set()
         self.duplicates = lambda message: False
+        # Of the blobs that actors have saved themselves in.
+        self.contents = {}
+        self.cannot_pickle = lambda: False
         self.transcript = []
         self.after_step = lambda: None
         self._events = []

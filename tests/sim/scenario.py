@@ -8,6 +8,7 @@ from lease_core import messages as m
 from lease_core.nodes import DrainReason, Mark
 from lease_core.queues import QueueSpec
 from leaselet.dispatch.pool import PoolSettings
+from tests.sim.actors import Handle, actor_spec, check_logs, create
 from tests.sim.cluster import Cluster, check_ledger, request
 from tests.sim.hosts import PoolClient, RawClient, WorkingAgent
 from tests.sim.jobs import QUEUES, JobClient, random_terms
@@ -28,6 +29,10 @@ REPEATABLE = (
     m.Stop,
     m.Commit,
     m.Report,
+    m.Seat,
+    m.Dismiss,
+    m.SeatNews,
+    m.Located,
 )
 SIZES = {"cpus": 2, "gpus": 1, "memory": 100, "slots": 3}
 SHAPES = [{}, {}, {"cpus": 2}, {"gpus": 0.6}, {"memory": 60}, {"cpus": 0}, {"strategy": "spread"}, {"strategy": "pack"}]
@@ -60,6 +65,12 @@ class Scenario(Cluster):
             self.run(0.1)
         self.raw = RawClient(net, "raw", "head")
         self.clients = [self._new_client(number) for number in range(random.randint(1, 2))]
+        net.cannot_pickle = lambda: random.random() < 0.15
+        self.handles = []
+        if random.random() < 0.6:
+            # It holds only a slot, so that it never keeps other work out for ever.
+            create(self, actor_spec("actor", restarts=99, name="actor", cpus=0))
+            self.handles = [Handle(client, "actor") for client in self.clients]
 
     def play(self):
         try:
@@ -145,12 +156,17 @@ class Scenario(Cluster):
                 # Only a long call can outlive its fence.
                 long_ones = 20 if pool._settings.request.shape.fenced else 1
                 client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, long_ones])[0])
+        for handle in self.handles:
+            for _ in range(random.randint(0, 3)):
+                self.net.soon(lambda handle=handle: handle.client.is_alive and handle.add(), random.random())
         if random.random() < 0.6:
             self.jobs.add_job()
         elif random.random() < 0.1:
             self.jobs.cancel_one()
         if random.random() < 0.5:
             options = random.choice([*SHAPES, {"node": random.choice(list(self.agents))}])
+            if self.handles and random.random() < 0.4:
+                options = options | {"inputs": ("recipe of actor",)}
             wanted = request(f"raw{next(self._numbers)}", ttl_s=1, infeasible_after_s=None, **options)
             self.raw.want(wanted, random.choice(["head", *self.agents]))
             if random.random() < 0.2:
@@ -228,12 +244,20 @@ class Scenario(Cluster):
             if client.is_alive:
                 client.shut_down()
         until = self.net.now + PATIENCE_S
+        self.run(1)
+        while self.net.now < until and not all(f.done() for h in self._live_handles() for f in h.futures.values()):
+            self.run(2)
         while self._unfinished() and self.net.now < until:
+            if "actor" in self.head.machine.actors.live and not self.raw.open:
+                self.operator.send(m.Ask(0, m.StopActor("actor")))
             self.run(2)
             # A request that is pinned to a cordoned or lost node waits for ever, as it should.
             for id, (wanted, _) in list(self.raw.open.items()):
                 if wanted.shape.node:
                     self.raw.cancel(id)
+
+    def _live_handles(self):
+        return [handle for handle in self.handles if handle.client.is_alive]
 
     def _unfinished(self):
         head = self.head.machine
@@ -243,6 +267,7 @@ class Scenario(Cluster):
             if client.is_alive and client.closed < len(client.pools)
         ]
         left += self.jobs.unfinished(head.board) + ["the head is down"] * (not self.head.is_alive)
+        left += [f"{id} lives on" for id in head.actors.live]
         left += [f"{id} has no reply" for id in self.raw.open]
         for agent in self.agents.values():
             if agent.is_alive and (agent.leases or agent.machine.cluster.tickets):
@@ -253,6 +278,7 @@ class Scenario(Cluster):
 
     def _check_the_end(self):
         assert not self._unfinished(), self._unfinished()
+        check_logs(self._live_handles(), may_crash=self.faults is HARSH)
         self.jobs.check_the_end(self.head.machine.board, self.disk)
         for client in filter(lambda client: client.is_alive, self.clients):
             for name, future in client.futures.items():

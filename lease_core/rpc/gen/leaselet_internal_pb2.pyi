@@ -24,6 +24,33 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class BlobPiece(_message.Message):
+    """Only the first has the id and the size."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    size: _builtins.int
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        size: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "id", b"id", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlobPiece: _TypeAlias = BlobPiece  # noqa: Y015
+
+@_typing.final
 class Envelope(_message.Message):
     """Messages that are handled together, before the next scheduling pass."""
 
@@ -123,6 +150,22 @@ class Message(_message.Message):
     JOB_LIST_FIELD_NUMBER: _builtins.int
     READ_LOGS_FIELD_NUMBER: _builtins.int
     LOG_PAGE_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    LOCATE_FIELD_NUMBER: _builtins.int
+    LOCATED_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
+    WANT_FIELD_NUMBER: _builtins.int
+    LACKING_FIELD_NUMBER: _builtins.int
+    WATCH_FIELD_NUMBER: _builtins.int
+    ACTOR_CALLS_FIELD_NUMBER: _builtins.int
+    SEAT_FIELD_NUMBER: _builtins.int
+    SEAT_NEWS_FIELD_NUMBER: _builtins.int
+    DISMISS_FIELD_NUMBER: _builtins.int
+    CREATE_ACTOR_FIELD_NUMBER: _builtins.int
+    LIST_ACTORS_FIELD_NUMBER: _builtins.int
+    STOP_ACTOR_FIELD_NUMBER: _builtins.int
+    ACTOR_LIST_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def calls(self) -> Global___Calls: ...
     @_builtins.property
@@ -271,6 +314,38 @@ class Message(_message.Message):
     def read_logs(self) -> Global___ReadLogs: ...
     @_builtins.property
     def log_page(self) -> Global___LogPage: ...
+    @_builtins.property
+    def hold(self) -> Global___Hold: ...
+    @_builtins.property
+    def cached(self) -> Global___Cached: ...
+    @_builtins.property
+    def locate(self) -> Global___Locate: ...
+    @_builtins.property
+    def located(self) -> Global___Located: ...
+    @_builtins.property
+    def forget(self) -> Global___Forget: ...
+    @_builtins.property
+    def want(self) -> Global___Want: ...
+    @_builtins.property
+    def lacking(self) -> Global___Lacking: ...
+    @_builtins.property
+    def watch(self) -> Global___Watch: ...
+    @_builtins.property
+    def actor_calls(self) -> Global___ActorCalls: ...
+    @_builtins.property
+    def seat(self) -> Global___Seat: ...
+    @_builtins.property
+    def seat_news(self) -> Global___SeatNews: ...
+    @_builtins.property
+    def dismiss(self) -> Global___Dismiss: ...
+    @_builtins.property
+    def create_actor(self) -> Global___CreateActor: ...
+    @_builtins.property
+    def list_actors(self) -> Global___ListActors: ...
+    @_builtins.property
+    def stop_actor(self) -> Global___StopActor: ...
+    @_builtins.property
+    def actor_list(self) -> Global___ActorList: ...
     def __init__(
         self,
         *,
@@ -348,12 +423,28 @@ class Message(_message.Message):
         job_list: Global___JobList | None = ...,
         read_logs: Global___ReadLogs | None = ...,
         log_page: Global___LogPage | None = ...,
+        hold: Global___Hold | None = ...,
+        cached: Global___Cached | None = ...,
+        locate: Global___Locate | None = ...,
+        located: Global___Located | None = ...,
+        forget: Global___Forget | None = ...,
+        want: Global___Want | None = ...,
+        lacking: Global___Lacking | None = ...,
+        watch: Global___Watch | None = ...,
+        actor_calls: Global___ActorCalls | None = ...,
+        seat: Global___Seat | None = ...,
+        seat_news: Global___SeatNews | None = ...,
+        dismiss: Global___Dismiss | None = ...,
+        create_actor: Global___CreateActor | None = ...,
+        list_actors: Global___ListActors | None = ...,
+        stop_actor: Global___StopActor | None = ...,
+        actor_list: Global___ActorList | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "answer", b"answer", "ask", b"ask", "attach", b"attach", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "delete_queue", b"delete_queue", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "launch", b"launch", "lease_list", b"lease_list", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "want", b"want", "watch", b"watch", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "answer", b"answer", "ask", b"ask", "attach", b"attach", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "delete_queue", b"delete_queue", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "launch", b"launch", "lease_list", b"lease_list", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "want", b"want", "watch", b"watch", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "resumed", "ack", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "heard", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation", "durably", "rules", "launch", "prepared", "commit", "stop", "report", "stored", "attach", "input", "input_taken", "signal", "resize", "preview_drain", "move_list", "set_queue", "delete_queue", "list_queues", "queue_list", "submit_job", "list_jobs", "wait_job", "cancel_job", "retry_job", "job_list", "read_logs", "log_page"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "resumed", "ack", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "heard", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation", "durably", "rules", "launch", "prepared", "commit", "stop", "report", "stored", "attach", "input", "input_taken", "signal", "resize", "preview_drain", "move_list", "set_queue", "delete_queue", "list_queues", "queue_list", "submit_job", "list_jobs", "wait_job", "cancel_job", "retry_job", "job_list", "read_logs", "log_page", "hold", "cached", "locate", "located", "forget", "want", "lacking", "watch", "actor_calls", "seat", "seat_news", "dismiss", "create_actor", "list_actors", "stop_actor", "actor_list"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -579,6 +670,7 @@ class LeaseRequest(_message.Message):
     INFEASIBLE_AFTER_S_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_S_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kind: _builtins.str
     prefer_node: _builtins.str
@@ -587,6 +679,7 @@ class LeaseRequest(_message.Message):
     ttl_s: _builtins.float
     infeasible_after_s: _builtins.float
     time_limit_s: _builtins.float
+    parent: _builtins.str
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -607,10 +700,11 @@ class LeaseRequest(_message.Message):
         infeasible_after_s: _builtins.float | None = ...,
         inputs: _abc.Iterable[_builtins.str] | None = ...,
         time_limit_s: _builtins.float | None = ...,
+        parent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "_time_limit_s", b"_time_limit_s", "account", b"account", "infeasible_after_s", b"infeasible_after_s", "shape", b"shape", "time_limit_s", b"time_limit_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "_time_limit_s", b"_time_limit_s", "account", b"account", "home", b"home", "id", b"id", "infeasible_after_s", b"infeasible_after_s", "inputs", b"inputs", "kind", b"kind", "prefer_node", b"prefer_node", "reuse_worker", b"reuse_worker", "shape", b"shape", "time_limit_s", b"time_limit_s", "ttl_s", b"ttl_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s", "_time_limit_s", b"_time_limit_s", "account", b"account", "home", b"home", "id", b"id", "infeasible_after_s", b"infeasible_after_s", "inputs", b"inputs", "kind", b"kind", "parent", b"parent", "prefer_node", b"prefer_node", "reuse_worker", b"reuse_worker", "shape", b"shape", "time_limit_s", b"time_limit_s", "ttl_s", b"ttl_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__infeasible_after_s: _TypeAlias = _typing.Literal["infeasible_after_s"]  # noqa: Y015
     _WhichOneofArgType__infeasible_after_s: _TypeAlias = _typing.Literal["_infeasible_after_s", b"_infeasible_after_s"]  # noqa: Y015
@@ -635,11 +729,15 @@ class LeaseInfo(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     GPU_IDS_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
+    IS_BLOCKED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: _builtins.str
     node: _builtins.str
     kind: _builtins.str
     age_s: _builtins.float
+    parent: _builtins.str
+    is_blocked: _builtins.bool
     @_builtins.property
     def account(self) -> Global___Account: ...
     @_builtins.property
@@ -657,10 +755,12 @@ class LeaseInfo(_message.Message):
         shape: Global___Shape | None = ...,
         gpu_ids: _abc.Iterable[_builtins.str] | None = ...,
         age_s: _builtins.float = ...,
+        parent: _builtins.str = ...,
+        is_blocked: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "age_s", b"age_s", "gpu_ids", b"gpu_ids", "id", b"id", "kind", b"kind", "node", b"node", "shape", b"shape", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "age_s", b"age_s", "gpu_ids", b"gpu_ids", "id", b"id", "is_blocked", b"is_blocked", "kind", b"kind", "node", b"node", "parent", b"parent", "shape", b"shape", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1077,6 +1177,8 @@ class Register(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     UNREPORTED_FIELD_NUMBER: _builtins.int
+    SEATS_FIELD_NUMBER: _builtins.int
+    BLOBS_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     @_builtins.property
     def spec(self) -> Global___NodeSpec: ...
@@ -1084,6 +1186,10 @@ class Register(_message.Message):
     def status(self) -> Global___Status: ...
     @_builtins.property
     def unreported(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def seats(self) -> _containers.RepeatedCompositeFieldContainer[Global___SeatNews]: ...
+    @_builtins.property
+    def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1091,10 +1197,12 @@ class Register(_message.Message):
         spec: Global___NodeSpec | None = ...,
         status: Global___Status | None = ...,
         unreported: _abc.Iterable[_builtins.str] | None = ...,
+        seats: _abc.Iterable[Global___SeatNews] | None = ...,
+        blobs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["protocol", b"protocol", "spec", b"spec", "status", b"status", "unreported", b"unreported"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs", "protocol", b"protocol", "seats", b"seats", "spec", b"spec", "status", b"status", "unreported", b"unreported"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1994,11 +2102,13 @@ class Command(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     IS_ATTACHED_FIELD_NUMBER: _builtins.int
     HAS_TERMINAL_FIELD_NUMBER: _builtins.int
+    WORKDIR_FIELD_NUMBER: _builtins.int
     env: _builtins.bytes
     cwd: _builtins.bytes
     signal: _builtins.str
     is_attached: _builtins.bool
     has_terminal: _builtins.bool
+    workdir: _builtins.str
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -2010,10 +2120,11 @@ class Command(_message.Message):
         signal: _builtins.str = ...,
         is_attached: _builtins.bool = ...,
         has_terminal: _builtins.bool = ...,
+        workdir: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "has_terminal", b"has_terminal", "is_attached", b"is_attached", "signal", b"signal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "has_terminal", b"has_terminal", "is_attached", b"is_attached", "signal", b"signal", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3142,3 +3253,516 @@ class Follower(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Follower: _TypeAlias = Follower  # noqa: Y015
+
+@_typing.final
+class SeatNews(_message.Message):
+    """Blobs and actors"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    IS_READY_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    is_ready: _builtins.bool
+    saved: _builtins.str
+    cause: _builtins.str
+    detail: _builtins.str
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        is_ready: _builtins.bool = ...,
+        saved: _builtins.str = ...,
+        pins: _abc.Iterable[_builtins.str] | None = ...,
+        cause: _builtins.str | None = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "cause", b"cause"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cause", b"_cause", "cause", b"cause", "detail", b"detail", "is_ready", b"is_ready", "lease_id", b"lease_id", "pins", b"pins", "saved", b"saved"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cause: _TypeAlias = _typing.Literal["cause"]  # noqa: Y015
+    _WhichOneofArgType__cause: _TypeAlias = _typing.Literal["_cause", b"_cause"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cause) -> _WhichOneofReturnType__cause | None: ...
+
+Global___SeatNews: _TypeAlias = SeatNews  # noqa: Y015
+
+@_typing.final
+class Hold(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        added: _abc.Iterable[_builtins.str] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hold: _TypeAlias = Hold  # noqa: Y015
+
+@_typing.final
+class Cached(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        added: _abc.Iterable[_builtins.str] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cached: _TypeAlias = Cached  # noqa: Y015
+
+@_typing.final
+class Locate(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        blob_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Locate: _TypeAlias = Locate  # noqa: Y015
+
+@_typing.final
+class Located(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    IS_KEPT_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    is_kept: _builtins.bool
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        blob_id: _builtins.str = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        is_kept: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "blob_id", b"blob_id", "is_kept", b"is_kept"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Located: _TypeAlias = Located  # noqa: Y015
+
+@_typing.final
+class Forget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        blob_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forget: _TypeAlias = Forget  # noqa: Y015
+
+@_typing.final
+class Want(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        blob_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Want: _TypeAlias = Want  # noqa: Y015
+
+@_typing.final
+class Lacking(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOB_ID_FIELD_NUMBER: _builtins.int
+    blob_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        blob_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_id", b"blob_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lacking: _TypeAlias = Lacking  # noqa: Y015
+
+@_typing.final
+class Watch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTOR_ID_FIELD_NUMBER: _builtins.int
+    OWNS_FIELD_NUMBER: _builtins.int
+    actor_id: _builtins.str
+    owns: _builtins.bool
+    def __init__(
+        self,
+        *,
+        actor_id: _builtins.str = ...,
+        owns: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_id", b"actor_id", "owns", b"owns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Watch: _TypeAlias = Watch  # noqa: Y015
+
+@_typing.final
+class ActorCalls(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    payload: _builtins.bytes
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        numbers: _abc.Iterable[_builtins.int] | None = ...,
+        payload: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id", "numbers", b"numbers", "payload", b"payload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorCalls: _TypeAlias = ActorCalls  # noqa: Y015
+
+@_typing.final
+class Seat(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    SAVED_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    recipe: _builtins.str
+    saved: _builtins.str
+    attempt: _builtins.int
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        recipe: _builtins.str = ...,
+        saved: _builtins.str = ...,
+        attempt: _builtins.int = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "env", b"env", "lease_id", b"lease_id", "recipe", b"recipe", "saved", b"saved"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seat: _TypeAlias = Seat  # noqa: Y015
+
+@_typing.final
+class Dismiss(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Dismiss: _TypeAlias = Dismiss  # noqa: Y015
+
+@_typing.final
+class ActorSpec(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    CLASS_NAME_FIELD_NUMBER: _builtins.int
+    METHODS_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    PINS_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    RESTARTS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    name: _builtins.str
+    class_name: _builtins.str
+    recipe: _builtins.str
+    restarts: _builtins.int
+    @_builtins.property
+    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def request(self) -> Global___LeaseRequest: ...
+    @_builtins.property
+    def pins(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        class_name: _builtins.str = ...,
+        methods: _abc.Iterable[_builtins.str] | None = ...,
+        request: Global___LeaseRequest | None = ...,
+        recipe: _builtins.str = ...,
+        pins: _abc.Iterable[_builtins.str] | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        restarts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "env", b"env", "id", b"id", "methods", b"methods", "name", b"name", "pins", b"pins", "recipe", b"recipe", "request", b"request", "restarts", b"restarts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorSpec: _TypeAlias = ActorSpec  # noqa: Y015
+
+@_typing.final
+class CreateActor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def spec(self) -> Global___ActorSpec: ...
+    def __init__(
+        self,
+        *,
+        spec: Global___ActorSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateActor: _TypeAlias = CreateActor  # noqa: Y015
+
+@_typing.final
+class ListActors(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListActors: _TypeAlias = ListActors  # noqa: Y015
+
+@_typing.final
+class StopActor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StopActor: _TypeAlias = StopActor  # noqa: Y015
+
+@_typing.final
+class ActorInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    CLASS_NAME_FIELD_NUMBER: _builtins.int
+    METHODS_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    RERUN_FIELD_NUMBER: _builtins.int
+    CRASHES_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    state: _builtins.str
+    reason: _builtins.str
+    name: _builtins.str
+    class_name: _builtins.str
+    user: _builtins.str
+    rerun: _builtins.bool
+    crashes: _builtins.int
+    moves: _builtins.int
+    lease_id: _builtins.str
+    node: _builtins.str
+    address: _builtins.str
+    @_builtins.property
+    def methods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def demand(self) -> Global___Demand: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        name: _builtins.str = ...,
+        class_name: _builtins.str = ...,
+        methods: _abc.Iterable[_builtins.str] | None = ...,
+        user: _builtins.str = ...,
+        demand: Global___Demand | None = ...,
+        rerun: _builtins.bool = ...,
+        crashes: _builtins.int = ...,
+        moves: _builtins.int = ...,
+        lease_id: _builtins.str = ...,
+        node: _builtins.str = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "class_name", b"class_name", "crashes", b"crashes", "demand", b"demand", "id", b"id", "lease_id", b"lease_id", "methods", b"methods", "moves", b"moves", "name", b"name", "node", b"node", "reason", b"reason", "rerun", b"rerun", "state", b"state", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorInfo: _TypeAlias = ActorInfo  # noqa: Y015
+
+@_typing.final
+class ActorList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACTORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def actors(self) -> _containers.RepeatedCompositeFieldContainer[Global___ActorInfo]: ...
+    def __init__(
+        self,
+        *,
+        actors: _abc.Iterable[Global___ActorInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorList: _TypeAlias = ActorList  # noqa: Y015

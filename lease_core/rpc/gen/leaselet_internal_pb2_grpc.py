@@ -39,6 +39,11 @@ class LinksStub(object):
                 request_serializer=leaselet__internal__pb2.Envelope.SerializeToString,
                 response_deserializer=leaselet__internal__pb2.Envelope.FromString,
                 _registered_method=True)
+        self.Exchange = channel.unary_unary(
+                '/leaselet.internal.Links/Exchange',
+                request_serializer=leaselet__internal__pb2.Envelope.SerializeToString,
+                response_deserializer=leaselet__internal__pb2.Envelope.FromString,
+                _registered_method=True)
 
 
 class LinksServicer(object):
@@ -51,11 +56,23 @@ class LinksServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exchange(self, request, context):
+        """One Ask and its Answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_LinksServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Open': grpc.stream_stream_rpc_method_handler(
                     servicer.Open,
+                    request_deserializer=leaselet__internal__pb2.Envelope.FromString,
+                    response_serializer=leaselet__internal__pb2.Envelope.SerializeToString,
+            ),
+            'Exchange': grpc.unary_unary_rpc_method_handler(
+                    servicer.Exchange,
                     request_deserializer=leaselet__internal__pb2.Envelope.FromString,
                     response_serializer=leaselet__internal__pb2.Envelope.SerializeToString,
             ),
@@ -87,6 +104,151 @@ class Links(object):
             '/leaselet.internal.Links/Open',
             leaselet__internal__pb2.Envelope.SerializeToString,
             leaselet__internal__pb2.Envelope.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/leaselet.internal.Links/Exchange',
+            leaselet__internal__pb2.Envelope.SerializeToString,
+            leaselet__internal__pb2.Envelope.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class BlobsStub(object):
+    """The head and every agent serve it.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Store = channel.stream_unary(
+                '/leaselet.internal.Blobs/Store',
+                request_serializer=leaselet__internal__pb2.BlobPiece.SerializeToString,
+                response_deserializer=leaselet__internal__pb2.Done.FromString,
+                _registered_method=True)
+        self.Fetch = channel.unary_stream(
+                '/leaselet.internal.Blobs/Fetch',
+                request_serializer=leaselet__internal__pb2.BlobPiece.SerializeToString,
+                response_deserializer=leaselet__internal__pb2.BlobPiece.FromString,
+                _registered_method=True)
+
+
+class BlobsServicer(object):
+    """The head and every agent serve it.
+    """
+
+    def Store(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Fetch(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BlobsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Store': grpc.stream_unary_rpc_method_handler(
+                    servicer.Store,
+                    request_deserializer=leaselet__internal__pb2.BlobPiece.FromString,
+                    response_serializer=leaselet__internal__pb2.Done.SerializeToString,
+            ),
+            'Fetch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=leaselet__internal__pb2.BlobPiece.FromString,
+                    response_serializer=leaselet__internal__pb2.BlobPiece.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'leaselet.internal.Blobs', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('leaselet.internal.Blobs', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Blobs(object):
+    """The head and every agent serve it.
+    """
+
+    @staticmethod
+    def Store(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/leaselet.internal.Blobs/Store',
+            leaselet__internal__pb2.BlobPiece.SerializeToString,
+            leaselet__internal__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/leaselet.internal.Blobs/Fetch',
+            leaselet__internal__pb2.BlobPiece.SerializeToString,
+            leaselet__internal__pb2.BlobPiece.FromString,
             options,
             channel_credentials,
             insecure,

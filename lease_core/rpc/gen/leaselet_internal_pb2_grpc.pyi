@@ -38,12 +38,16 @@ class LinksStub:
     def __new__(cls, channel: _aio.Channel) -> LinksAsyncStub: ...
     Open: _grpc.StreamStreamMultiCallable[_leaselet_internal_pb2.Envelope, _leaselet_internal_pb2.Envelope]
     """One ordered, two-way link. The caller opens with Hello, or with Register if it is joining."""
+    Exchange: _grpc.UnaryUnaryMultiCallable[_leaselet_internal_pb2.Envelope, _leaselet_internal_pb2.Envelope]
+    """One Ask and its Answer."""
 
 @_typing.type_check_only
 class LinksAsyncStub(LinksStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Open: _aio.StreamStreamMultiCallable[_leaselet_internal_pb2.Envelope, _leaselet_internal_pb2.Envelope]  # type: ignore[assignment]
     """One ordered, two-way link. The caller opens with Hello, or with Register if it is joining."""
+    Exchange: _aio.UnaryUnaryMultiCallable[_leaselet_internal_pb2.Envelope, _leaselet_internal_pb2.Envelope]  # type: ignore[assignment]
+    """One Ask and its Answer."""
 
 class LinksServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -54,4 +58,49 @@ class LinksServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_leaselet_internal_pb2.Envelope], _abc.AsyncIterator[_leaselet_internal_pb2.Envelope]]:
         """One ordered, two-way link. The caller opens with Hello, or with Register if it is joining."""
 
+    @_abc_1.abstractmethod
+    def Exchange(
+        self,
+        request: _leaselet_internal_pb2.Envelope,
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_internal_pb2.Envelope, _abc.Awaitable[_leaselet_internal_pb2.Envelope]]:
+        """One Ask and its Answer."""
+
 def add_LinksServicer_to_server(servicer: LinksServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class BlobsStub:
+    """The head and every agent serve it."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> BlobsAsyncStub: ...
+    Store: _grpc.StreamUnaryMultiCallable[_leaselet_internal_pb2.BlobPiece, _leaselet_internal_pb2.Done]
+    Fetch: _grpc.UnaryStreamMultiCallable[_leaselet_internal_pb2.BlobPiece, _leaselet_internal_pb2.BlobPiece]
+
+@_typing.type_check_only
+class BlobsAsyncStub(BlobsStub):
+    """The head and every agent serve it."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Store: _aio.StreamUnaryMultiCallable[_leaselet_internal_pb2.BlobPiece, _leaselet_internal_pb2.Done]  # type: ignore[assignment]
+    Fetch: _aio.UnaryStreamMultiCallable[_leaselet_internal_pb2.BlobPiece, _leaselet_internal_pb2.BlobPiece]  # type: ignore[assignment]
+
+class BlobsServicer(metaclass=_abc_1.ABCMeta):
+    """The head and every agent serve it."""
+
+    @_abc_1.abstractmethod
+    def Store(
+        self,
+        request_iterator: _MaybeAsyncIterator[_leaselet_internal_pb2.BlobPiece],
+        context: _ServicerContext,
+    ) -> _typing.Union[_leaselet_internal_pb2.Done, _abc.Awaitable[_leaselet_internal_pb2.Done]]: ...
+
+    @_abc_1.abstractmethod
+    def Fetch(
+        self,
+        request: _leaselet_internal_pb2.BlobPiece,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_leaselet_internal_pb2.BlobPiece], _abc.AsyncIterator[_leaselet_internal_pb2.BlobPiece]]: ...
+
+def add_BlobsServicer_to_server(servicer: BlobsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1519,6 +1519,8 @@ class SubmitJobRequest(_message.Message):
     FENCED_FIELD_NUMBER: _builtins.int
     ATTACHED_FIELD_NUMBER: _builtins.int
     TERMINAL_FIELD_NUMBER: _builtins.int
+    WORKDIR_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
     cwd: _builtins.bytes
     """Default "/"."""
     name: _builtins.str
@@ -1542,6 +1544,8 @@ class SubmitJobRequest(_message.Message):
     attached: _builtins.bool
     """For `leaselet run`, which attaches by a private protocol. Other clients leave these out."""
     terminal: _builtins.bool
+    workdir: _builtins.str
+    """Blobs that the Python SDK has stored: the folder to run in instead of cwd, and others to fetch first."""
     @_builtins.property
     def lease(self) -> Global___RequestLeaseRequest:
         """What each rank holds, and where it may go. Its lease_id is yours to pick, and a repeat with the same
@@ -1560,6 +1564,8 @@ class SubmitJobRequest(_message.Message):
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Jobs that must succeed first. If one does not, this one is cancelled."""
 
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1580,10 +1586,12 @@ class SubmitJobRequest(_message.Message):
         fenced: _builtins.bool = ...,
         attached: _builtins.bool = ...,
         terminal: _builtins.bool = ...,
+        workdir: _builtins.str = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "lease", b"lease", "retries", b"retries", "time_limit_s", b"time_limit_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "after", b"after", "array", b"array", "attached", b"attached", "command", b"command", "cwd", b"cwd", "env", b"env", "fenced", b"fenced", "layout", b"layout", "lease", b"lease", "min_ranks", b"min_ranks", "name", b"name", "nodes", b"nodes", "ranks", b"ranks", "retries", b"retries", "signal", b"signal", "terminal", b"terminal", "time_limit_s", b"time_limit_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "after", b"after", "array", b"array", "attached", b"attached", "command", b"command", "cwd", b"cwd", "env", b"env", "fenced", b"fenced", "inputs", b"inputs", "layout", b"layout", "lease", b"lease", "min_ranks", b"min_ranks", "name", b"name", "nodes", b"nodes", "ranks", b"ranks", "retries", b"retries", "signal", b"signal", "terminal", b"terminal", "time_limit_s", b"time_limit_s", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retries: _TypeAlias = _typing.Literal["retries"]  # noqa: Y015
     _WhichOneofArgType__retries: _TypeAlias = _typing.Literal["_retries", b"_retries"]  # noqa: Y015

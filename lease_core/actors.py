@@ -1,0 +1,50 @@
+"""Actors: objects that live in a worker, and move with their state."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from lease_core.labels import Pairs
+from lease_core.leases import LeaseRequest
+from lease_core.resources import Demand
+
+
+class ActorState(StrEnum):
+    # For room, at first or with its state at the head.
+    WAITING = "waiting"
+    STARTING = "starting"
+    RUNNING = "running"
+    DEAD = "dead"
+
+
+@dataclass(frozen=True, slots=True)
+class ActorSpec:
+    id: str
+    # With one, it outlives the client that made it.
+    name: str
+    class_name: str
+    methods: tuple[str, ...]
+    request: LeaseRequest
+    # The blob with its class and its constructor's arguments, and the blobs that those refer to.
+    recipe: str
+    pins: tuple[str, ...] = ()
+    env: Pairs = ()
+    restarts: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ActorInfo:
+    id: str
+    state: ActorState
+    reason: str = ""
+    name: str = ""
+    class_name: str = ""
+    methods: tuple[str, ...] = ()
+    user: str = ""
+    demand: Demand = Demand()  # noqa: RUF009
+    rerun: bool = True
+    # Each began it afresh from its constructor.
+    crashes: int = 0
+    moves: int = 0
+    lease_id: str = ""
+    node: str = ""
+    address: str = ""

@@ -1,0 +1,1 @@
+"""Large values and folders, named by their content. Free of gRPC."""

@@ -1,0 +1,66 @@
+"""A blob's name, and how a pickle lies in one so that its arrays can be used where they are."""
+
+import hashlib
+import pickle
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lease_core import limits
+
+Piece = bytes | memoryview
+# What vector instructions want of an array.
+_ALIGNMENT = 64
+_WORD = struct.Struct("<Q")
+
+
+class Content:
+    """In pieces, so that naming and sending it copies nothing."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces = pieces
+        self.size_bytes = sum(map(len, pieces))
+        digest = hashlib.sha256()
+        for piece in pieces:
+            digest.update(piece)
+        self.id = digest.hexdigest()
+
+    def freeze(self) -> None:
+        """Copies what its owner could still change."""
+        self.pieces = list(map(bytes, self.pieces))
+
+    def chunks(self) -> Iterator[bytes]:
+        held = bytearray()
+        for piece in (memoryview(piece) for piece in self.pieces):
+            for at in range(0, len(piece), limits.CHUNK_BYTES):
+                part = piece[at : at + limits.CHUNK_BYTES]
+                if not held and len(part) == limits.CHUNK_BYTES:
+                    yield bytes(part)
+                    continue
+                held += part
+                if len(held) >= limits.CHUNK_BYTES:
+                    yield bytes(held)
+                    held.clear()
+        if held:
+            yield bytes(held)
+
+
+def of_pickle(stream: Sequence[Piece], buffers: Sequence[memoryview]) -> Content:
+    """The count of parts, their sizes, and then the stream and each out-of-band buffer, aligned."""
+    sizes = [sum(map(len, stream)), *map(len, buffers)]
+    pieces: list[Piece] = [b"".join(map(_WORD.pack, (len(sizes), *sizes)))]
+    at = len(pieces[0])
+    for size, part in zip(sizes, (stream, *([buffer] for buffer in buffers)), strict=True):
+        pieces += [bytes(-at % _ALIGNMENT), *part]
+        at += -at % _ALIGNMENT + size
+    return Content(pieces)
+
+
+def load_pickle(data: memoryview) -> Any:
+    (count,) = _WORD.unpack_from(data)
+    parts, at = [], _WORD.size * (count + 1)
+    for (size,) in _WORD.iter_unpack(data[_WORD.size : at]):
+        at += -at % _ALIGNMENT
+        parts.append(data[at : at + size])
+        at += size
+    return pickle.loads(parts[0], buffers=parts[1:])

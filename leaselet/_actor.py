@@ -1,0 +1,206 @@
+"""Makes actors, and calls them."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import secrets
+import threading
+from collections.abc import Callable, Container, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lease_core import messages as m
+from lease_core.actors import ActorSpec
+from lease_core.blobs.content import Content, of_pickle
+from lease_core.calls.catalog import Catalog
+from lease_core.calls.context import running
+from lease_core.calls.pickling import ResultPickler, noting_references
+from lease_core.calls.wire import PROTOCOL, Bundle, Definition
+from lease_core.errors import ActorLost
+from lease_core.leases import LeaseKind
+from lease_core.names import check_name, unknown
+from lease_core.quantities import check_count
+from leaselet import _inputs
+from leaselet._arguments import Arguments, by_value, is_future
+from leaselet._blocking import NestedFuture, new_future
+from leaselet._control import Control
+from leaselet._options import check_options
+from leaselet._ref import Ref, store, with_inner
+from leaselet._session import Session, session_for
+from leaselet._submitter import failed
+from leaselet.dispatch.actor import ActorCaller
+from leaselet.dispatch.calls import Call, Cost
+from leaselet.dispatch.lane import Knowledge
+
+# A method needs no definition sent, and is not batched by its length.
+_NO_BUNDLE, _NO_COST = Bundle(0, Definition(0, "", b""), (), False), Cost()
+_opening = threading.RLock()
+
+
+class _Channel:
+    """One for each session and actor, so that all of a process's handles keep one order."""
+
+    def __init__(self, session: Session, actor_id: str, label: str, known: Container[str] | None, owns: bool) -> None:
+        """`known` are the globals of this process's `__main__` that the actor has, if it was made here."""
+        self.session = session
+        name = f"{session.id}.{secrets.token_hex(4)}"
+        self._caller = ActorCaller(session.router, name, actor_id, label, known is not None, owns)
+        self._known = known or ()
+        self._arguments = Arguments(session, self._caller, self._pack)
+        self._label = label
+        session.post(partial(session.router.adopt, self._caller))
+        session.post(partial(session.router.head_line.watch, self._caller))
+
+    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+        caller, future = self._caller, new_future()
+        if broken := caller.broken:
+            return failed(broken())
+        call = Call(future, _NO_BUNDLE, b"", _NO_COST)
+        call.method = method
+        try:
+            self._arguments.prepare(call, args, kwargs)
+        except Exception as error:
+            return failed(error)
+        if (
+            running.is_in_turn
+            and isinstance(future, NestedFuture)
+            and running.lease_id.startswith(f"{caller.actor_id}.")
+        ):
+            future.deadlock = (
+                f"{self._label} waits for its own {method}(), which cannot start until this call has ended"
+            )
+        caller.pending.append(call)
+        self._arguments.wait(call) if call.awaited else self.session.wake(caller)
+        return future
+
+    @property
+    def is_over(self) -> bool:
+        return self._caller.broken is not None
+
+    def on_stopped(self) -> None:
+        """So that a call made right afterwards cannot get to the actor ahead of the head's order."""
+        self._caller.broken = error = self._caller.broken or partial(
+            ActorLost, f"{self._label} is gone: it was stopped"
+        )
+        self.session.post(partial(self._caller.abort, error, False))
+
+    def _pack(self, _: Call, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Callable[[Content], str]) -> bytes:
+        return ResultPickler("the call's arguments", self._known).dumps_apart((args, kwargs), keep)
+
+
+def _channel(
+    session: Session, actor_id: str, label: str, known: Container[str] | None = None, owns: bool = False
+) -> _Channel:
+    with _opening:
+        if actor_id not in session.actors:
+            if len(session.actors).bit_count() == 1:
+                session.actors = {id: channel for id, channel in session.actors.items() if not channel.is_over}
+            session.actors[actor_id] = _Channel(session, actor_id, label, known, owns)
+        channel: _Channel = session.actors[actor_id]
+        return channel
+
+
+class ActorHandle:
+    """`handle.method(...)` gives a `Future`. A handle can be passed to calls and to other actors."""
+
+    def __init__(
+        self, actor_id: str, label: str, methods: tuple[str, ...], cluster: str, session: Session | None = None
+    ) -> None:
+        self._leaselet = actor_id, label, methods, cluster
+        self._leaselet_channel = _channel(session, actor_id, label) if session else None
+        # A client closes when it is dropped, which would end its unnamed actors.
+        self._leaselet_client = session.client() if session else None
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith(("__", "_leaselet")):
+            raise AttributeError(name)
+        if name not in self._leaselet[2]:
+            raise AttributeError(f"{self._leaselet[1]}: {unknown('method', name, self._leaselet[2])}")
+        return partial(self._leaselet_submit, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "__call__" not in self._leaselet[2]:
+            raise TypeError(f"{self._leaselet[1]} has no __call__; call one of its methods")
+        return self._leaselet_submit("__call__", *args, **kwargs)
+
+    def __dir__(self) -> list[str]:
+        return list(self._leaselet[2])
+
+    def __reduce__(self) -> tuple[Callable[..., ActorHandle], tuple[object, ...]]:
+        return ActorHandle, self._leaselet
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and id_of(self) == id_of(other)
+
+    def __hash__(self) -> int:
+        return hash(id_of(self))
+
+    def __repr__(self) -> str:
+        return f"<handle of {self._leaselet[1]}>"
+
+    def _leaselet_submit(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        channel = self._leaselet_channel
+        # One that was unpickled uses whatever connection its process has.
+        if channel is None or (channel.session.closed and self._leaselet_client is None):
+            channel = self._leaselet_channel = _channel(session_for(self._leaselet[3]), *self._leaselet[:2])
+        return channel.submit(method, args, kwargs)
+
+
+def id_of(actor: ActorHandle | str) -> str:
+    return actor._leaselet[0] if isinstance(actor, ActorHandle) else check_name("actor", actor)
+
+
+def find(session: Session, control: Control, name: str) -> ActorHandle:
+    (info,) = control.actors(check_name("name", name))
+    return ActorHandle(info.id, _label(info.id, info.name, info.class_name), info.methods, session.cluster, session)
+
+
+def create(
+    session: Session,
+    control: Control,
+    kind: type,
+    args: Iterable[Any],
+    kwargs: Mapping[str, Any] | None,
+    name: str | None,
+    restarts: int,
+    given: Mapping[str, Any],
+) -> ActorHandle:
+    if not inspect.isclass(kind):
+        raise TypeError(f"an actor needs a class, not {kind!r}")
+    if isinstance(args, (str, bytes, Mapping)) or not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple of the constructor's arguments, not {args!r}")
+    if "retries" in given:
+        raise TypeError("an actor takes restarts, not retries")
+    name, restarts = "" if name is None else check_name("name", name), check_count("restarts", restarts, most=2**62)
+    options = _inputs.ship(
+        session, check_options({"infeasible_after": None, **given} if name else given, LeaseKind.ACTOR)
+    )
+    args = [value.result() if is_future(value) else value for value in args]
+    kwargs = {key: value.result() if is_future(value) else value for key, value in (kwargs or {}).items()}
+    catalog = Catalog()
+    with noting_references() as references:
+        named = {key: by_value(value) for key, value in kwargs.items()}
+        bundle, arguments = catalog.pack(catalog.bundle(kind), tuple(map(by_value, args)), named)
+    references += [value for value in (*args, *kwargs.values()) if isinstance(value, Ref)]
+    news = Knowledge().news([bundle], _inputs.setup_for(options))
+    recipe = store(session, of_pickle([pickle.dumps((news, bundle.id, arguments), PROTOCOL)], []))
+    actor_id = f"actor-{secrets.token_hex(6)}"
+    request = replace(options.request_for(session, ""), id=actor_id)
+    request = replace(request, parent="") if name else request
+    methods = tuple(
+        n for n in dir(kind) if (n == "__call__" or not n.startswith("__")) and callable(getattr(kind, n, None))
+    )
+    spec = ActorSpec(
+        actor_id, name, kind.__name__, methods, request, recipe.id, tuple(with_inner(references)), options.env, restarts
+    )
+    control.ask(m.CreateActor(spec))
+    label = _label(actor_id, name, kind.__name__)
+    _channel(session, actor_id, label, {d.name for d in bundle.globals if d.blob}, owns=not name)
+    return ActorHandle(actor_id, label, methods, session.cluster, session)
+
+
+def _label(actor_id: str, name: str, class_name: str) -> str:
+    return f"actor {name} ({class_name})" if name else f"{actor_id} ({class_name})"

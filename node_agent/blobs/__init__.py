@@ -1,0 +1,1 @@
+"""A node's blobs. `fetches` decides, with no I/O; `cache` carries out."""

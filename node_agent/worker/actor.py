@@ -1,0 +1,187 @@
+"""A worker that holds an actor. With any `async def` method, all its code runs on one event loop."""
+
+import inspect
+import json
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Container, Coroutine
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any
+
+from lease_core import limits
+from lease_core.blobs import content
+from lease_core.blobs.mapped import map_blob
+from lease_core.calls.callers import Caller, Callers, Outcome
+from lease_core.calls.context import running
+from lease_core.calls.outcomes import pack_exception
+from lease_core.calls.pickling import ResultPickler, is_plain, noting_references
+from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SAVE, START, VALUE, Sender
+from lease_core.errors import ActorLost
+from node_agent.worker.namespace import load
+from node_agent.worker.worker import Worker
+
+_NOTHING: Outcome = VALUE, pickle.dumps(None)
+
+
+class ActorWorker(Worker):
+    _instance: Any
+    _callers: Callers
+    # The globals of `__main__` that come with the class, and so can be pickled by name.
+    _known: Container[str] = ()
+    # An asyncio loop. The module is slow to import, so only an async actor does.
+    _loop: Any = None
+    _sending = threading.Lock()
+
+    def _run_batch(self, first: int, calls: list[Any]) -> None:
+        if self._loop is None:
+            return super()._run_batch(first, calls)
+        for number, (sender, sequence, method, arguments) in enumerate(calls, first):
+            if not self._page.begin(self._base + number, b""):
+                break
+            if sender is None:
+                self._answer(number, self._do_own(method, arguments))
+            else:
+                self._start_async(number, sender, sequence, method, arguments)
+        return None
+
+    def _run(self, *call: Any) -> tuple[int, bytes, float]:
+        sender, sequence, method, arguments = call
+        started_at = monotonic()
+        if sender is None:
+            return *self._do_own(method, arguments), started_at
+        caller = self._callers.of(sender.name)
+        if not caller.begin(sequence, sender.acknowledged):
+            return *self._repeated(caller, sender, sequence), started_at
+        self._page.time_call(started_at)
+        try:
+            args, kwargs = load(arguments, "the call's arguments")
+            outcome = self._returned(getattr(self._instance, method)(*args, **kwargs), sender)
+        except BaseException as error:
+            outcome = self._raised(error, sender)
+        caller.outcomes[sequence] = outcome
+        return *outcome, started_at
+
+    def _returned(self, value: object, sender: Sender) -> Outcome:
+        if is_plain(value):
+            return VALUE, pickle.dumps(value, PROTOCOL)
+        return VALUE, self._dump(value, self._known if sender.is_maker else ())
+
+    def _raised(self, error: BaseException, sender: Sender) -> Outcome:
+        return RAISED, self._pack(error, self._known if sender.is_maker else ())
+
+    def _repeated(self, caller: Caller, sender: Sender, sequence: int) -> Outcome:
+        if sequence <= sender.acknowledged:
+            return _NOTHING
+        lost = ActorLost("the call ran, but its result was lost on the way and is no longer kept")
+        return caller.outcomes.get(sequence) or (RAISED, pack_exception(lost, ()))
+
+    # The agent's own calls. Their results are JSON, as it unpickles nothing.
+
+    def _do_own(self, method: str, argument: Any) -> Outcome:
+        doing = "its state could not be restored" if method == START and argument[1] else "its constructor raised"
+        try:
+            return VALUE, json.dumps(self._save() if method == SAVE else self._start(*argument)).encode()
+        except BaseException as error:
+            text = "".join(traceback.format_exception_only(error)).strip()
+            if method == START:
+                text = f"{doing}: {text}\n{''.join(traceback.format_exception(error)[-12:-1])}"
+            return RAISED, json.dumps([text[: 8 * limits.KIB].encode(errors="replace").decode()]).encode()
+
+    def _start(self, recipe: str, saved: str, attempt: int) -> list[str]:
+        running.attempt = attempt
+        news, bundle_id, arguments = content.load_pickle(map_blob(recipe))
+        self._namespace.learn(news)
+        self._namespace.set_up(news[3])
+        kind = self._namespace.function(bundle_id)
+        self._known = set(self._namespace.applied)
+        if any(inspect.iscoroutinefunction(inspect.getattr_static(kind, name)) for name in dir(kind)):
+            self._start_loop()
+        running.is_in_turn = self._loop is None
+
+        def make() -> None:
+            if saved:
+                self._instance, self._callers = content.load_pickle(map_blob(saved, is_writable=True))
+            else:
+                args, kwargs = load(arguments, "the constructor's arguments")
+                self._instance, self._callers = kind(*args, **kwargs), Callers()
+
+        self._on_its_thread(make)
+        return []
+
+    def _save(self) -> list[str]:
+        def write() -> list[str]:
+            with noting_references() as references:
+                state = ResultPickler("the actor's state", self._known).content((self._instance, self._callers))
+            os.makedirs(running.scratch, 0o700, exist_ok=True)
+            with open(path := os.path.join(running.scratch, "state"), "wb") as file:
+                file.writelines(state.pieces)
+            return [state.id, path, *{reference.id for reference in references}]
+
+        said: list[str] = self._on_its_thread(write)
+        return said
+
+    # Async actors
+
+    def _start_loop(self) -> None:
+        import asyncio
+
+        self._loop = asyncio.new_event_loop()
+        self._tasks: dict[tuple[str, int], Any] = {}
+        threading.Thread(target=self._loop.run_forever, name="actor", daemon=True).start()
+
+    def _on_its_thread(self, action: Callable[[], Any]) -> Any:
+        """Once every running call has ended."""
+        if self._loop is None:
+            return action()
+        done: Future[Any] = Future()
+
+        async def act() -> None:
+            while self._tasks:
+                await next(iter(self._tasks.values()))
+            try:
+                done.set_result(action())
+            except BaseException as error:
+                done.set_exception(error)
+
+        self._loop.call_soon_threadsafe(self._keep, act())
+        return done.result()
+
+    def _keep(self, job: Coroutine[Any, Any, None]) -> None:
+        self._own_task = self._loop.create_task(job)
+
+    def _start_async(self, number: int, sender: Sender, sequence: int, method: str, arguments: bytes) -> None:
+        # Here, so that waiting for a blob does not hold up the loop.
+        try:
+            loaded: Any = load(arguments, "the call's arguments") if sequence > sender.acknowledged else None
+        except BaseException as error:
+            loaded = error
+
+        async def run(caller: Caller) -> None:
+            try:
+                if isinstance(loaded, BaseException):
+                    raise loaded
+                value = getattr(self._instance, method)(*loaded[0], **loaded[1])
+                outcome = self._returned(await value if inspect.isawaitable(value) else value, sender)
+            except BaseException as error:
+                outcome = self._raised(error, sender)
+            caller.outcomes[sequence] = outcome
+            del self._tasks[sender.name, sequence]
+            self._answer(number, outcome)
+
+        def begin() -> None:
+            caller = self._callers.of(sender.name)
+            if caller.begin(sequence, sender.acknowledged):
+                self._tasks[sender.name, sequence] = self._loop.create_task(run(caller))
+            elif task := self._tasks.get((sender.name, sequence)):
+                task.add_done_callback(lambda _: self._answer(number, self._repeated(caller, sender, sequence)))
+            else:
+                self._answer(number, self._repeated(caller, sender, sequence))
+
+        self._loop.call_soon_threadsafe(begin)
+
+    def _answer(self, number: int, outcome: Outcome) -> None:
+        with self._sending:
+            self._send(RECORD.pack(number, outcome[0], 0.0, len(outcome[1])) + outcome[1], from_page=False)

@@ -1,0 +1,153 @@
+"""A worker: runs the calls that its agent relays, one at a time, in its main thread."""
+
+import json
+import os
+import pickle
+import sys
+from collections.abc import Container
+from time import monotonic
+from typing import Any, NoReturn
+
+from lease_core import limits
+from lease_core.calls.context import Context, PolledEvent, running
+from lease_core.calls.outcomes import pack_exception, with_note
+from lease_core.calls.pickling import ResultPickler, is_plain
+from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SETUP_FAILED, VALUE, WireCall
+from node_agent.worker import frames
+from node_agent.worker.namespace import Namespace, load
+from node_agent.worker.page import CAPACITY_BYTES, Page
+
+# Results wait in the page for company, but no longer than this once a call has ended.
+_SEND_EVERY_S = 0.002
+
+
+class Worker:
+    def __init__(self, data: int, page: int) -> None:
+        self._data = data
+        self._page = Page(page)
+        self._namespace = Namespace()
+        self._base = 0
+        self._pieces: list[bytes] = []
+        self._is_fork = False
+        os.register_at_fork(after_in_child=self._on_fork)
+
+    def bind(self, binding: frames.Binding) -> None:
+        page, gpu_ids = self._page, tuple(binding.gpu_ids)
+        revoked = PolledEvent(page.is_revoked)
+        running.make_context = lambda attempt: Context(
+            binding.node, binding.lease_id, gpu_ids, attempt, revoked, page.kill_at
+        )
+        running.address, running.token = binding.address, binding.token
+        running.lease_id, running.queue = binding.lease_id, binding.queue
+        running.blob_folder, running.scratch = binding.blob_folder, binding.scratch
+        self._base, self._pieces = binding.base, []
+
+    def serve(self) -> None:
+        incoming = open(self._data, "rb", closefd=False)  # noqa: SIM115
+        while len(header := incoming.read(frames.HEADER.size)) == frames.HEADER.size:
+            kind, first, count, size = frames.HEADER.unpack(header)
+            if kind == frames.BIND:
+                self.bind(frames.Binding(*json.loads(incoming.read(size))))
+                continue
+            self._pieces.append(incoming.read(size))
+            if count:
+                self._run_batch(first, self._open_batch())
+
+    def _open_batch(self) -> list[WireCall]:
+        news, calls = pickle.loads(b"".join(self._pieces))
+        self._pieces = []
+        if news:
+            self._namespace.learn(news)
+        return calls  # type: ignore[no-any-return]
+
+    def _run_batch(self, first: int, calls: list[WireCall]) -> None:
+        begin, base, last = self._page.begin, self._base, first + len(calls) - 1
+        record, paged_bytes, sent_at = b"", 0, monotonic()
+        for number, call in enumerate(calls, first):
+            if not begin(base + number, record):
+                # The agent voids all that it has relayed, so the rest is void too.
+                if paged_bytes:
+                    self._send(b"", from_page=True)
+                return
+            kind, blob, started_at = self._run(*call)
+            now = monotonic()
+            if self._is_fork:
+                # A call forked, and its child has come back here instead of exiting.
+                exit_now(0)
+            self._page.time_call(0)
+            record = RECORD.pack(number, kind, now - started_at, len(blob)) + blob
+            if number == last or now - sent_at > _SEND_EVERY_S or paged_bytes + len(record) > CAPACITY_BYTES:
+                self._send(record, from_page=paged_bytes > 0)
+                record, paged_bytes, sent_at = b"", 0, now
+            else:
+                paged_bytes += len(record)
+
+    def _run(self, *call: Any) -> tuple[int, bytes, float]:
+        bundle_id, arguments, attempt = call
+        namespace = self._namespace
+        running.attempt = attempt
+        # As part of the first call, so that no lease is recalled having only initialised.
+        if namespace.setup:
+            try:
+                namespace.set_up(namespace.setup)
+            except BaseException as error:
+                return SETUP_FAILED, self._pack(error, namespace.applied), monotonic()
+        started_at = monotonic()
+        self._page.time_call(started_at)
+        try:
+            function = namespace.function(bundle_id)
+            args, kwargs = load(arguments, "the call's arguments")
+            value = function(*args, **kwargs)
+            return (
+                VALUE,
+                pickle.dumps(value, PROTOCOL) if is_plain(value) else self._dump(value, namespace.applied),
+                started_at,
+            )
+        except BaseException as error:
+            return RAISED, self._pack(error, namespace.applied), started_at
+
+    def _dump(self, value: object, known: Container[str]) -> bytes:
+        try:
+            return ResultPickler("the call's result", known).dumps(value)
+        except Exception as error:
+            with_note(error, "Raised while pickling the call's result in the worker.")
+            raise
+
+    def _pack(self, error: BaseException, known: Container[str]) -> bytes:
+        if self._is_fork:
+            exit_now(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+        return pack_exception(error, known)
+
+    def _send(self, record: bytes, from_page: bool) -> None:
+        _flush_output()
+        count, records = self._page.take_results(wait=True) if from_page else (0, b"")
+        if len(record) <= limits.CHUNK_BYTES:
+            count, records, record = count + bool(record), records + record, b""
+        if count:
+            write_all(self._data, frames.frame(frames.RESULTS, records, count=count))
+        for at in range(0, len(record), limits.CHUNK_BYTES):
+            is_last = at + limits.CHUNK_BYTES >= len(record)
+            write_all(self._data, frames.frame(frames.PIECE, record[at : at + limits.CHUNK_BYTES], count=is_last))
+
+    def _on_fork(self) -> None:
+        self._is_fork = True
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:
+        # A call has closed or replaced them.
+        pass
+
+
+def write_all(fd: int, data: bytes) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, memoryview(data)[written:])
+
+
+def exit_now(code: int) -> NoReturn:
+    _flush_output()
+    os._exit(code)
