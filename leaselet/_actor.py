@@ -59,7 +59,8 @@ class _Channel:
         if broken := caller.broken:
             return failed(broken())
         call = Call(future, _NO_BUNDLE, b"", _NO_COST)
-        call.method = method
+        # A client closes when it is dropped, which must wait for this call.
+        call.method, call.keeps = method, (self.session.client(),)
         try:
             self._arguments.prepare(call, args, kwargs)
         except Exception as error:

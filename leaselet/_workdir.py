@@ -28,7 +28,7 @@ def pack(folder: str) -> Content:
     sizes: Counter[str] = Counter()
     for path in _walk(root, _rules_above(root), (root.resolve(),)):
         paths.append(path)
-        sizes[path.relative_to(root).parts[0]] += path.stat().st_size
+        sizes[path.relative_to(root).parts[0]] += path.stat().st_size if path.is_file() else 0
         if sizes.total() > limits.MAX_WORKDIR_BYTES or len(paths) > limits.MAX_WORKDIR_FILES:
             limit = f"{format_size(limits.MAX_WORKDIR_BYTES)} or {limits.MAX_WORKDIR_FILES:,} files"
             largest = some((f"{name} ({format_size(size)})" for name, size in sizes.most_common(3)), 3)

@@ -2,9 +2,11 @@
 
 import contextlib
 import fcntl
+import io
 import mmap
 import os
 import pickle
+from collections import deque
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -20,6 +22,26 @@ class Later:
 
     def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, ...]]:
         return self._call
+
+
+class _Joined(io.RawIOBase):
+    """Spares a copy of the whole."""
+
+    def __init__(self, parts: list[memoryview]) -> None:
+        self._parts = deque(parts)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._parts:
+            return 0
+        part = self._parts.popleft()
+        size = min(len(buffer), len(part))
+        buffer[:size] = part[:size]
+        if size < len(part):
+            self._parts.appendleft(part[size:])
+        return size
 
 
 def open_blob(blob_id: str, is_the_callers: bool = False) -> IO[bytes]:
@@ -46,9 +68,9 @@ def value_of(blob_id: str) -> Any:
 
 def assemble(stream: list[bytes | str], buffers: list[str]) -> Any:
     """A pickle whose large parts have travelled as blobs, each named by a str."""
-    parts = [map_blob(part, True) if isinstance(part, str) else part for part in stream]
+    parts = [map_blob(part, True) if isinstance(part, str) else memoryview(part) for part in stream]
     mapped = [map_blob(blob_id, True, is_writable=True) for blob_id in buffers]
-    return pickle.loads(parts[0] if len(parts) == 1 else b"".join(parts), buffers=mapped)
+    return pickle.load(io.BufferedReader(_Joined(parts)), buffers=mapped)
 
 
 def fill_in(arguments: bytes, places: list[int | str], values: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import shutil
 import sqlite3
-from dataclasses import replace
+from dataclasses import astuple, replace
 from pathlib import Path
 from random import Random
 
@@ -93,7 +93,7 @@ def test_the_fixtures_actor_opens_whole(tmp_path, version):
     with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
         (actor,) = Coordinator(Random(0), 2000, store.load()).actors.live.values()
     spec = replace(actor_spec("actor-1", restarts=2, name="ledger", gpus=0.5), pins=("a",), env=(("A", "1"),))
-    assert actor == Actor(spec, "waiting", "it has left gpu-1", 1, 3, saved="state", pins=("b",))
+    assert astuple(actor) == astuple(Actor(spec, "waiting", "it has left gpu-1", 1, 3, saved="state", pins=("b",)))
 
 
 def test_a_row_that_cannot_be_read_is_named(tmp_path):

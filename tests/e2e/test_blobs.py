@@ -59,7 +59,7 @@ def bytes_written(pid):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("size", "is_put"), [(2**30, True), (2**26, False)])
+@pytest.mark.parametrize(("size", "is_put"), [(2**30, True), (2**25, False)])
 def test_an_array_used_by_100_calls_goes_once_to_each_node_and_is_there_once(start, size, is_put):
     def use(array, number):
         # Kept, so that the memory can be measured afterwards.
@@ -67,7 +67,9 @@ def test_an_array_used_by_100_calls_goes_once_to_each_node_and_is_there_once(sta
         return where(), int(array[::4096].sum()) + number
 
     def memory(node):
-        return sum(process.memory_full_info().pss for process in tree_of(node.pid))
+        # Libraries are left out: other processes change their part in those.
+        maps = [entry for process in tree_of(node.pid) for entry in process.memory_maps()]
+        return sum(entry.pss for entry in maps if "/blobs/" in entry.path or not entry.path.startswith("/"))
 
     cluster = start(3, cpus=2)
     client, array = cluster.client(), np.ones(size, np.uint8)
@@ -79,7 +81,7 @@ def test_an_array_used_by_100_calls_goes_once_to_each_node_and_is_there_once(sta
     futures = [leases[number % 6].submit(use, argument, number) for number in range(100)]
     assert [future.result()[1] for future in futures] == [size // 4096 + number for number in range(100)]
     for node, (used, written) in zip(cluster.nodes, before, strict=True):
-        assert 0.95 * size < memory(node) - used < size + 60 * 2**20
+        assert 0.95 * size < memory(node) - used < size + 30 * 2**20
         assert size <= bytes_written(node.pid) - written < 1.05 * size
 
 

@@ -160,13 +160,14 @@ def test_c3_large_arguments_and_results(any_client, size):
     assert (futures[0].result(), futures[2].result(), set(states(any_client).values())) == (1, 2, {"alive"})
 
 
-def test_c3_three_gigabytes_are_refused_on_that_future_alone(client):
+@pytest.mark.timeout(600)
+def test_c3_three_gigabytes_go_as_an_argument_and_are_refused_as_a_result(start):
+    client = start(1, cpus=1).client()
     pool = client.executor(1)
     # Untouched zeros take no memory, unless something copies them.
     argument, result, small = pool.submit(len, bytes(3 * 10**9)), pool.submit(bytes, 3 * 10**9), pool.submit(len, "abc")
-    for future, what in ((argument, "arguments"), (result, "result")):
-        assert isinstance(future.exception(), leaselet.LimitExceeded)
-        assert f"the call's {what} would be over the limit of 1 GiB" in str(future.exception())
+    assert argument.result() == 3 * 10**9 and isinstance(result.exception(), leaselet.LimitExceeded)
+    assert "the call's result would be over the limit of 1 GiB" in str(result.exception())
     assert (small.result(), set(states(client).values())) == (3, {"alive"})
 
 

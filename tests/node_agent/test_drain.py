@@ -12,7 +12,7 @@ def fill_with_ungranted(sim, home):
     node = sim.add("a", cpus=2)
     node.holds_starts = True
     client = sim.client(home)
-    sim.head.store("blob")
+    sim.head.store("blob"), sim.head.machine.blobs.pin(["blob"])
     node.holds_downloads = True
     for id, options in zip(WAITING, [{"inputs": ("blob",)}, {}, {"cpus": 2}], strict=True):
         client.request(id, **options)

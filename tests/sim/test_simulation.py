@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster_mgr import desk
+from cluster_mgr.actors import Actors
 from cluster_mgr.jobs import attempts
 from cluster_mgr.manager import ClusterLeaseManager
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.calls.callers import Caller
 from lease_core.effects import Send
 from lease_core.journal import Journal
 from lease_core.resources import Room
@@ -95,6 +97,8 @@ BUGS = {
         lambda self, lease: self._runs.pop(lease.id),
         "has not ended",
     ),
+    "an actor forgets what it has run": (Caller, "begin", lambda *_: True, "repeated or reordered"),
+    "a moving actor's state is not kept": (Actors, "_keep_state", lambda *_: None, "state was lost|has forked"),
     "a fenced call runs again at once": (limits, "FENCED_RERUN_S", 0, "overlaps itself"),
 }
 
