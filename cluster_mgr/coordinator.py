@@ -15,8 +15,11 @@ from cluster_mgr.planning.contention import Contention
 from cluster_mgr.planning.deadlock import DeadlockWatch
 from cluster_mgr.planning.infeasible import InfeasibleWatch
 from cluster_mgr.planning.planner import Planner
+from cluster_mgr.pools import Pools
 from cluster_mgr.queues import Queues
 from cluster_mgr.registry import Registry
+from cluster_mgr.services.crew import PREFIX
+from cluster_mgr.services.office import Services
 from cluster_mgr.view import View
 from lease_core import limits
 from lease_core import messages as m
@@ -44,28 +47,58 @@ class Coordinator:
             self._registry.restore(node, now)
         self.board.restore(saved, now)
         self.actors = Actors(self.manager, self.blobs, random, saved, now)
+        self.services = Services(self.manager, self.blobs, random, saved, now)
+        self._crew = self.services.crew
+        self._pools = Pools(self.manager, self.holdings, self._planner.promises, now)
         self._deadlocks = DeadlockWatch(self.manager, self.holdings)
         self._desk = Desk(
-            self.manager, self._registry, self.holdings, self._planner, self.board, self._queues, self.actors, now
+            self.manager,
+            self._registry,
+            self.holdings,
+            self._planner,
+            self.board,
+            self._queues,
+            self.actors,
+            self.services,
+            self._pools,
+            now,
         )
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         return self._finish(self._handle(link, message, now), now)
 
-    def _finish(self, effects: list[Effect], now: Instant) -> list[Effect]:
+    def _finish(self, effects: list[Effect], now: Instant, is_end_of_pass: bool = False) -> list[Effect]:
         # It grows as it is read.
         for effect in effects:
             if type(effect) is Send and effect.link == ACTORS and isinstance(effect.message, (m.Granted, m.Failed)):
                 effects += self.actors.on_reply(effect.message, now)
         # First, as an answer among the effects may have to wait for them.
-        return self._registry.take_saves() + self.board.take_saves() + effects
+        return (
+            self._registry.take_saves()
+            + self.board.take_saves()
+            + self.services.take_saves(now, is_end_of_pass)
+            + effects
+        )
 
     def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.Status() if (node := self.view.by_link.get(link)) and node.name == message.node:
                 return _echo(link, message) + self._registry.on_status(node, message, now)
             case m.Report() if node := self.view.by_link.get(link):
-                return self._attempts.on_report(node, message, now)
+                if message.exited:
+                    self.services.touch()
+                return self._crew.on_report(node, message, now) + self._attempts.on_report(node, message, now)
+            case m.Prepared() if message.attempt.startswith(PREFIX) and message.ports:
+                self.services.touch()
+                return self._crew.on_prepared(message, now)
+            case m.Revoked() if message.lease_id.startswith(PREFIX):
+                self.services.touch()
+                self._crew.on_revoked(message, now)
+            case m.Readiness():
+                self.services.touch()
+                self._crew.on_readiness(message, now)
+            case m.PoolReport():
+                self._pools.on_report(link, message)
             case m.Prepared() if node := self.view.by_link.get(link):
                 return self._attempts.on_prepared(node, message)
             case m.Revoked() if node := self.view.by_link.get(link):
@@ -114,6 +147,8 @@ class Coordinator:
             *self._registry.check_silence(now),
             *self.board.advance(now),
             *self.actors.advance(now),
+            *self.services.advance(now),
+            *self._pools.plan(now),
             *self._planner.run(now),
             *self._deadlocks.check(now),
             *self.blobs.sweep(now),
@@ -122,15 +157,20 @@ class Coordinator:
             *self._registry.cells.feed(now),
             *self._desk.answer_polled(now),
         ]
-        return self._finish(effects, now)
+        if self._crew.take_placed():
+            self.services.touch()
+        return self._finish(effects, now, is_end_of_pass=True)
 
     def _on_client_gone(self, link: Link, is_for_good: bool, now: Instant) -> None:
         self.blobs.on_link_closed(link, is_for_good, now)
         self.actors.on_link_closed(link, is_for_good, now)
+        self._pools.on_link_closed(link)
 
     def _on_node_gone(self, name: str, was_draining: bool, now: Instant) -> None:
         self._attempts.on_node_gone(name, was_draining, now)
         self.actors.on_node_gone(name, now)
+        self._crew.on_node_gone(name, now)
+        self.services.touch()
 
     def _on_register(self, link: Link, message: m.Register, now: Instant) -> list[Effect]:
         if link in self.view.by_link:
@@ -145,7 +185,8 @@ class Coordinator:
         joining = self._registry.on_register(link, message, now)
         # Superseded commands are killed before the echo can extend their fence.
         effects += self._attempts.on_register(link, message, was_draining, now)
-        effects += self.actors.on_register(link, message, now)
+        effects += self.actors.on_register(link, message, now) + self._crew.on_register(link, message, now)
+        self.services.touch()
         return [*effects, *_echo(link, message.status), Send(link, self._queues.rules()), *joining]
 
     def _welcome(self, machine: str) -> m.Welcome:

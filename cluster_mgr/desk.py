@@ -13,8 +13,10 @@ from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.planner import Planner
 from cluster_mgr.planning.preview import preview_drain
+from cluster_mgr.pools import Pools
 from cluster_mgr.queues import Queues
 from cluster_mgr.registry import Registry
+from cluster_mgr.services.office import ServiceAsk, Services
 from cluster_mgr.why import Explainer
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
@@ -50,6 +52,8 @@ class Desk:
         board: Board,
         queues: Queues,
         actors: Actors,
+        services: Services,
+        pools: Pools,
         now: Instant,
     ) -> None:
         self._manager = manager
@@ -60,7 +64,8 @@ class Desk:
         self._board = board
         self._queues = queues
         self._jobs = JobWindow(board, manager, now)
-        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs, actors)
+        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs, actors, services, pools)
+        self._services = services
         self._actors = actors
         self._pending: list[_Pending] = []
         # For nodes that cannot be reached just now, and will soon be back or lost.
@@ -69,6 +74,10 @@ class Desk:
         self._relay = AskRelay()
 
     def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
+        if isinstance(message, ServiceAsk):
+            return self._services.on_ask(asker, message, now)
+        if isinstance(message, m.ReadLogs) and (read := self._services.read_logs(asker, message)):
+            return [read]
         if isinstance(message, ActorAsk):
             return self._actors.on_ask(asker, message, now)
         if isinstance(message, JobAsk):
@@ -100,6 +109,7 @@ class Desk:
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         self._jobs.on_link_closed(link)
+        self._services.on_link_closed(link)
         unanswered = self._relay.on_link_closed(link)
         return [effect for asker, message in unanswered for effect in self.on_ask(asker, message, now)]
 
@@ -178,6 +188,8 @@ class Desk:
             tickets = self._manager.tickets.values()
             leases += [_queued(ticket, now) for ticket in tickets if not self._holdings.find(ticket.id)]
             leases += [_queued(job.ticket, now) for job in self._board.jobs.values() if job.ticket]
+            members = (member for service in self._services.services.values() for member in service.members.values())
+            leases += [_queued(member.ticket, now) for member in members if member.ticket]
         return m.LeaseList(tuple(sorted(leases, key=lambda info: -info.age_s)))
 
     def _preview(self, names: tuple[str, ...]) -> m.Message:
@@ -191,7 +203,8 @@ class Desk:
             return m.Explanation(text)
         lists = "`leaselet jobs`, `leases`, `actors`, `nodes` and `queues` list them"
         return m.Refused(
-            ErrorCode.NOT_FOUND, f"{name!r} is no job, live lease, waiting request, actor, node or queue; {lists}"
+            ErrorCode.NOT_FOUND,
+            f"{name!r} is no job, live lease, waiting request, actor, service, pool, node or queue; {lists}",
         )
 
     def _unknown_node(self, name: str) -> m.Refused:

@@ -37,6 +37,8 @@ class Table(StrEnum):
     PROGRESS = "progress"
     ITEMS = "items"
     ACTORS = "actors"
+    SERVICES = "services"
+    MEMBERS = "members"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +74,7 @@ class Save(Effect):
 class SaveRow(Effect):
     table: Table
     name: str
-    # None deletes the row; a job's takes its logs with it.
+    # None deletes the row; a job's or a service's takes its logs with it.
     text: str | None
 
 

@@ -27,6 +27,7 @@ _NOT_GRANTING = {
 }
 _ENDS_WHEN = {
     LeaseKind.EXECUTOR: "its running call ends",
+    LeaseKind.MEMBER: "its running call ends, unless it suspends",
     LeaseKind.RAW: "its owner returns it",
     LeaseKind.COMMAND: "its command exits",
     LeaseKind.ACTOR: "its running calls have ended, and its actor's state is at the head",

@@ -52,6 +52,7 @@ class Holdings:
             self._uncount(holding)
         holding.info, holding.since = info, now - info.age_s
         self._shares.add(info.account, info.demand)
+        holding.recalled &= not info.is_paused
         if info.is_blocked:
             self.blocked[holding] = None
         if info.state in GRANTED and info.account.preemptible is not False:

@@ -44,6 +44,8 @@ class Ticket:
     gang: Gang | None = None
     # How many leases it stands for in its queue's demand, such as all that an array has yet to start.
     count: int = 1
+    # For a gang whose members differ: each one's own request, largest first. `request` is then the first.
+    parts: tuple[LeaseRequest, ...] = ()
     # Set by its sponsor when it is placed: where, and the ticket that takes its place in the line.
     placed_on: list[NodeView] = field(default_factory=list)
     successor: Ticket | None = None
@@ -56,6 +58,9 @@ class Ticket:
     def minimum(self) -> int:
         return self.gang.minimum if self.gang else 1
 
+    def request_at(self, rank: int) -> LeaseRequest:
+        return self.parts[rank] if self.parts else self.request
+
     def seniority(self) -> tuple[Instant, int]:
         return self.since, self.number
 
@@ -66,6 +71,7 @@ class Group(NamedTuple):
     shape: Shape
     account: Account
     gang: Gang | None
+    other_shapes: tuple[Shape, ...] = ()
 
     @property
     def is_backfill(self) -> bool:
@@ -73,7 +79,9 @@ class Group(NamedTuple):
 
 
 def group_of(ticket: Ticket) -> Group:
-    return Group(ticket.request.shape, ticket.request.account, ticket.gang)
+    return Group(
+        ticket.request.shape, ticket.request.account, ticket.gang, tuple(part.shape for part in ticket.parts[1:])
+    )
 
 
 class _Tickets:

@@ -44,7 +44,11 @@ class Queues:
             return m.Refused(ErrorCode.INVALID, "the default queue cannot be deleted")
         jobs = (job for job in self._board.jobs.values() if not job.has_ended)
         accounts = [*(job.spec.request.account for job in jobs), *(g.account for g in self._manager.line.groups())]
-        if self._shares.held(order.name) or any(account.queue == order.name for account in accounts):
+        if (
+            self._shares.held(order.name)
+            or order.name in self._shares.appetite
+            or any(account.queue == order.name for account in accounts)
+        ):
             return m.Refused(ErrorCode.INVALID, f"queue {order.name} still has work; wait for it, or cancel it")
         return None
 

@@ -10,8 +10,11 @@ from cluster_mgr.jobs.window import JobWindow, hold_up
 from cluster_mgr.line import Ticket, group_of
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.planner import Planner
+from cluster_mgr.pools import Pools
 from cluster_mgr.queues import Queues
 from cluster_mgr.registry import Registry
+from cluster_mgr.services.members import Service
+from cluster_mgr.services.office import Services
 from lease_core.leases import Instant
 from lease_core.names import printable, some
 from lease_core.quantities import format_duration
@@ -27,6 +30,8 @@ class Explainer:
         queues: Queues,
         jobs: JobWindow,
         actors: Actors,
+        services: Services,
+        pools: Pools,
     ) -> None:
         self._manager = manager
         self._view = manager.view
@@ -36,6 +41,8 @@ class Explainer:
         self._queues = queues
         self._jobs = jobs
         self._actors = actors
+        self._services = services
+        self._pools = pools
 
     def why(self, name: str, now: Instant) -> str:
         """Empty if the name is unknown."""
@@ -54,7 +61,26 @@ class Explainer:
             return self._job(job, now)
         if actor := self._actors.find(name):
             return self._actor(actor, now)
-        return next((explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == name), "")
+        if service := self._services.services.get(name.partition("/")[0]):
+            return self._service(service, name.partition("/")[2], now)
+        return self._pools.why(name) or next(
+            (explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == name), ""
+        )
+
+    def _service(self, service: Service, ordinal: str, now: Instant) -> str:
+        info = self._services.info(service, now)
+        lines = [
+            f"Service {info.name} is {info.state}, at revision {info.revision}{info.reason and ': '}{info.reason}."
+        ]
+        shown = [one for one in info.members if (str(one.ordinal) == ordinal if ordinal else one.state != "ready")]
+        for one in shown[:10]:
+            where = f" on {some(one.nodes)}" if one.nodes else ""
+            lines.append(
+                f"Member {one.ordinal} ({one.revision}) is {one.state}{where}{one.reason and ': '}{one.reason}."
+            )
+        tickets = (member.ticket for member in service.members.values() if ordinal in ("", str(member.ordinal)))
+        ticket = next(filter(None, tickets), None)
+        return "\n".join([*map(printable, lines), *([self._waiting(ticket, now)] if ticket else [])])
 
     def _actor(self, actor: Actor, now: Instant) -> str:
         name = f"Actor {actor.spec.name or actor.spec.id} ({actor.spec.class_name})"

@@ -13,6 +13,7 @@ from lease_core.names import check_name, check_text
 from lease_core.nodes import NodeSpec
 from lease_core.quantities import check_count
 from lease_core.resources import BUILT_IN, UNIT, Demand
+from lease_core.services import ServiceSpec
 
 
 def check_message(message: m.Message) -> None:
@@ -39,6 +40,12 @@ def check_message(message: m.Message) -> None:
             check_name("id", actor.id)
             check_name("name", actor.name or "none")
             check_blob_ids([actor.recipe])
+        case m.ApplyService():
+            check_service(message.spec)
+        case m.PoolReport():
+            _check_request(message.request)
+            if not (message.request.shape.demand.gpus or message.request.shape.demand.cpus):
+                raise ValueError("a pool's members need GPUs or CPUs")
         case m.ActorCalls() if not message.numbers:
             raise ValueError("a batch needs a call")
         case m.Signal():
@@ -93,6 +100,18 @@ def check_job(spec: JobSpec) -> None:
         raise LimitExceeded(f"after names {len(spec.after):,} jobs; the limit is {limits.MAX_ARRAY_RANGES:,}")
     for name in spec.after:
         check_name("after", name)
+
+
+def check_service(spec: ServiceSpec) -> None:
+    check_name("name", spec.name)
+    for role in spec.template.roles:
+        check_job(JobSpec(role.name, "", role.command, role.request))
+    if not 0 < sum(role.replicas for role in spec.template.roles) <= limits.MAX_GROUP_SIZE:
+        raise ValueError(f"roles must have from 1 to {limits.MAX_GROUP_SIZE:,} replicas in all")
+    if not spec.surge and not spec.max_unavailable:
+        raise ValueError(
+            "with rollout.surge off, rollout.max_unavailable must be 1 or more, or nothing could be replaced"
+        )
 
 
 def check_terms(account: Account) -> Account:

@@ -29,7 +29,7 @@ TRANSITIONS: dict[LeaseState, frozenset[LeaseState]] = {
     _S.STARTING: frozenset({_S.RUNNING, _S.QUEUED, _S.RELEASED}),
     _S.RUNNING: frozenset({_S.SUSPENDED, _S.REVOKING}),
     _S.SUSPENDED: frozenset({_S.RUNNING, _S.REVOKING}),
-    _S.REVOKING: frozenset({_S.RELEASED}),
+    _S.REVOKING: frozenset({_S.SUSPENDED, _S.RELEASED}),
     _S.RELEASED: frozenset(),
 }
 UNGRANTED = frozenset({_S.FETCHING, _S.STARTING})
@@ -52,6 +52,8 @@ class LeaseKind(StrEnum):
     COMMAND = "command"
     # The head asks for it, and the node moves the actor out when it is revoked.
     ACTOR = "actor"
+    # Of an elastic pool. Its client gives it back, or pauses it, once the running call has ended.
+    MEMBER = "member"
 
 
 class RevokeCause(StrEnum):
@@ -78,6 +80,10 @@ class EndCause(StrEnum):
     FENCED = "fenced"
     # What a client concludes when its link to the node breaks.
     NODE_LOST = "node_lost"
+
+
+# They come back without losing anything, once their running call has ended.
+RECALLABLE = frozenset({LeaseKind.EXECUTOR, LeaseKind.MEMBER})
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,8 +155,12 @@ class LeaseInfo:
     parent: str = ""
     # It waits for nested work, and has lent its CPUs.
     is_blocked: bool = False
+    # A pool has suspended it, and it has lent its CPUs and GPUs.
+    is_paused: bool = False
 
     @property
     def demand(self) -> Demand:
         """What it holds now."""
+        if self.is_paused:
+            return replace(self.shape.demand, cpus=0, gpus=0)
         return replace(self.shape.demand, cpus=0) if self.is_blocked else self.shape.demand

@@ -44,6 +44,11 @@ MAX_ACTORS = 100_000
 # One caller's unanswered calls at one actor. The rest wait in the client.
 MAX_ACTOR_CALLS = 1000
 
+MAX_SERVICES = 1000
+MAX_REPLICAS = 2**31 - 1
+# The processes of one member of a service.
+MAX_GROUP_SIZE = 1000
+
 MAX_QUEUES = 1000
 MAX_PRIORITY = 10**9
 # A command's arguments together, or its environment.

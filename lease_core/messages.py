@@ -11,6 +11,7 @@ from lease_core.labels import Pairs
 from lease_core.leases import Account, EndCause, LeaseInfo, LeaseRequest, RevokeCause
 from lease_core.nodes import DrainProgress, DrainReason, Mark, Move, NodeInfo, NodeLoad, NodeSpec
 from lease_core.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
+from lease_core.services import Probe, ServiceInfo, ServiceSpec
 
 # Both ends of a link must have the same. Raise it with any change that an older end would misread.
 PROTOCOL = 2
@@ -338,6 +339,9 @@ class Launch:
     world_size: int = 0
     # To run in turn in the same room, which spares short items a trip to the head each.
     followers: tuple[Follower, ...] = ()
+    # Set for a service's process, which is prepared first, with this port if it is free.
+    probe: Probe | None = None
+    port: int = 0
 
     def lease_ids(self) -> list[str]:
         return [rank_id(self.request.id, rank) for rank in range(self.first_rank, self.first_rank + self.count)]
@@ -356,6 +360,13 @@ class Commit:
     attempt: str
     host: str
     ports: tuple[int, ...]
+    variables: Pairs = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Readiness:
+    lease_id: str
+    is_ready: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -527,6 +538,47 @@ class SeatNews:
 
 @dataclass(frozen=True, slots=True)
 class Dismiss:
+    lease_id: str
+
+
+# Elastic pools.
+
+
+@dataclass(frozen=True, slots=True)
+class PoolReport:
+    pool: str
+    # For each member.
+    request: LeaseRequest
+    remaining: float
+    min_members: int = 0
+    # 0: any number.
+    max_members: int = 0
+    is_closed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PoolTarget:
+    pool: str
+    members: int
+
+
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Lends an idle member's devices. That settles a recall."""
+
+    lease_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    """Answered by Woken once the same devices are free, unless it is taken back first."""
+
+    lease_id: str
+    is_wanted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Woken:
     lease_id: str
 
 
@@ -709,6 +761,34 @@ class ActorList:
     actors: tuple[ActorInfo, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class ApplyService:
+    spec: ServiceSpec
+
+
+@dataclass(frozen=True, slots=True)
+class ChangeService:
+    name: str
+    replicas: int | None = None
+    # The revision to go back from.
+    undoes: str = ""
+    deletes: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class WatchService:
+    """Answered once it differs from that version, or at the timeout. With no name, it lists them all."""
+
+    name: str = ""
+    version: str = ""
+    timeout_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class ServiceList:
+    services: tuple[ServiceInfo, ...]
+
+
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
     | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
@@ -718,6 +798,8 @@ Message = (
     | Launch | Prepared | Commit | Stop | Report | Stored
     | Hold | Cached | Locate | Located | Forget | Want | Lacking
     | Watch | ActorCalls | Seat | SeatNews | Dismiss | CreateActor | ListActors | StopActor | ActorList
+    | ApplyService | ChangeService | WatchService | ServiceList | Readiness
+    | PoolReport | PoolTarget | Pause | Wake | Woken
     | Attach | Input | InputTaken | Signal | Resize
     | Ask | Answer | Durably | Done | Drain | Cordon | Uncordon
     | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation | PreviewDrain | MoveList

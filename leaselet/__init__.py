@@ -29,12 +29,14 @@ if TYPE_CHECKING:
     from leaselet import aio as aio
     from leaselet._actor import ActorHandle
     from leaselet._client import Client, connect
+    from leaselet._elastic import ElasticPool, PoolMemberRecord
     from leaselet._executor import Executor
     from leaselet._job import Job
     from leaselet._lease import Lease
     from leaselet._local_cluster import LocalCluster, LocalHead, LocalNode
     from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
     from leaselet._ref import Ref
+    from leaselet._service import MemberRecord, Service, ServiceRecord
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "Deadlock",
     "DrainRecord",
     "DrainRefused",
+    "ElasticPool",
     "Executor",
     "Infeasible",
     "Job",
@@ -60,13 +63,17 @@ __all__ = [
     "LocalCluster",
     "LocalHead",
     "LocalNode",
+    "MemberRecord",
     "MoveRecord",
     "NodeRecord",
     "NotFound",
     "OutOfMemory",
+    "PoolMemberRecord",
     "QueueRecord",
     "Ref",
     "RemoteError",
+    "Service",
+    "ServiceRecord",
     "TimeLimitExceeded",
     "Unschedulable",
     "WorkerLost",
@@ -94,6 +101,11 @@ _LAZY = {
     "ActorHandle": "_actor",
     "ActorRecord": "_records",
     "Ref": "_ref",
+    "ElasticPool": "_elastic",
+    "PoolMemberRecord": "_elastic",
+    "MemberRecord": "_service",
+    "Service": "_service",
+    "ServiceRecord": "_service",
     "JobRecord": "_records",
     "MoveRecord": "_records",
     "QueueRecord": "_records",

@@ -9,11 +9,12 @@ from typing import Any, Self, Unpack
 
 from lease_core import limits
 from lease_core.leases import LeaseKind
-from lease_core.messages import StopActor
+from lease_core.messages import ApplyService, StopActor, WatchService
 from lease_core.quantities import parse_duration
-from leaselet import _actor, _home, _ref
+from leaselet import _actor, _home, _ref, _service
 from leaselet._actor import ActorHandle
 from leaselet._control import Control
+from leaselet._elastic import ElasticPool
 from leaselet._executor import Executor, executor_on
 from leaselet._job import Job
 from leaselet._job_request import Argument, ArrayLike, job_request
@@ -30,6 +31,8 @@ from leaselet._records import (
     read_actor,
 )
 from leaselet._ref import Ref
+from leaselet._service import Service, ServiceRecord
+from leaselet._service_file import Source, read_service
 from leaselet._session import Session
 
 
@@ -171,6 +174,38 @@ class Client:
         """The live jobs and the latest ended ones, oldest first."""
         return self._control.jobs()
 
+    def apply(self, spec: Source) -> Service:
+        """Makes a service from a TOML file or the same as a dict, or rolls it to that. Returns once it is stored."""
+        read = read_service(spec, partial(self._session.transfers.store, self._session.router.heads))
+        self._control.ask(ApplyService(read))
+        return Service(self._control, read.name)
+
+    def service(self, name: str) -> Service:
+        """Finds a service, or raises `NotFound`."""
+        (service := Service(self._control, name)).status()
+        return service
+
+    def services(self) -> list[ServiceRecord]:
+        return list(map(_service.record_of, _service.ask(self._control, WatchService())))
+
+    def elastic_pool(
+        self,
+        cls: type,
+        args: Iterable[Any] = (),
+        *,
+        estimate: float,
+        min_members: int = 0,
+        max_members: int | None = None,
+        hold_time: float | str = 5,
+        **options: Unpack[LeaseOptions],
+    ) -> ElasticPool:
+        """Members that each hold a `cls(*args)`. Pools in one queue split its room by the work that they have left.
+
+        `estimate` is that work until the first `report`. No member is moved twice within `hold_time`.
+        """
+        self._check_open()
+        return ElasticPool(self._session, cls, args, estimate, min_members, max_members, hold_time, options)
+
     def set_queue(
         self,
         name: str,
@@ -198,9 +233,11 @@ class Client:
         """All live leases and waiting requests, oldest first."""
         return self._control.leases()
 
-    def why(self, id: str | ActorHandle) -> str:
-        """Says what a job or a request waits for, or what a lease, an actor, a node or a queue is doing."""
-        return self._control.why(_actor.id_of(id) if isinstance(id, ActorHandle) else id)
+    def why(self, id: str | ActorHandle | ElasticPool) -> str:
+        """Says what a job or a request waits for, or what anything else that has a name is doing."""
+        return self._control.why(
+            _actor.id_of(id) if isinstance(id, ActorHandle) else id.id if isinstance(id, ElasticPool) else id
+        )
 
     def drain(
         self,

@@ -31,7 +31,7 @@ class Submitter:
     ) -> None:
         self._session = session
         self._holder = holder
-        self._pending = holder.feeder.pending
+        self._pending = holder.inbox
         self._options = options
         self._arguments = Arguments(session, holder, self._pack)
         self._initializer = initializer
@@ -109,7 +109,9 @@ def failed(error: BaseException) -> Future[Any]:
 
 def setup_error(packed: bytes) -> BaseException:
     cause = unpack_exception(packed)
-    error = WorkerLost(f"a worker's initializer or cwd failed, so no call can run: {type(cause).__name__}: {cause}")
+    error = WorkerLost(
+        f"a worker's initializer, constructor or directory failed, so no call can run: {type(cause).__name__}: {cause}"
+    )
     error.__cause__ = cause
     return error
 

@@ -12,14 +12,16 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from lease_core.quantities import parse_duration
-from leaselet import _actor, _client, _executor, _job, _lease, _mapping
+from leaselet import _actor, _client, _elastic, _executor, _job, _lease, _mapping, _service
 from leaselet._blocking import awaitable, blocked
 from leaselet._job_request import Argument, ArrayLike
 from leaselet._options import ExecutorOptions, LeaseOptions
 from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 from leaselet._ref import Ref
+from leaselet._service import MemberRecord, ServiceRecord
+from leaselet._service_file import Source
 
-__all__ = ["ActorHandle", "Client", "Executor", "Job", "Lease", "connect"]
+__all__ = ["ActorHandle", "Client", "ElasticPool", "Executor", "Job", "Lease", "Service", "connect"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -202,6 +204,29 @@ class Client:
     async def jobs(self) -> list[JobRecord]:
         return await _in_thread(self._client.jobs)
 
+    async def apply(self, spec: Source) -> Service:
+        return Service(await _in_thread(lambda: self._client.apply(spec)))
+
+    async def service(self, name: str) -> Service:
+        return Service(await _in_thread(lambda: self._client.service(name)))
+
+    async def services(self) -> list[ServiceRecord]:
+        return await _in_thread(self._client.services)
+
+    def elastic_pool(
+        self,
+        cls: type,
+        args: Iterable[Any] = (),
+        *,
+        estimate: float,
+        min_members: int = 0,
+        max_members: int | None = None,
+        hold_time: float | str = 5,
+        **options: Unpack[LeaseOptions],
+    ) -> ElasticPool:
+        sizes = partial(self._client.elastic_pool, min_members=min_members, max_members=max_members)
+        return ElasticPool(sizes(cls, args, estimate=estimate, hold_time=hold_time, **options))
+
     async def set_queue(
         self,
         name: str,
@@ -348,6 +373,67 @@ class Job:
 
     async def retry(self) -> JobRecord:
         return await _in_thread(self._job.retry)
+
+
+class Service:
+    """See `leaselet.Service`."""
+
+    def __init__(self, service: _service.Service) -> None:
+        self.name: str = service.name
+        self._service = service
+
+    async def status(self) -> ServiceRecord:
+        return await _in_thread(self._service.status)
+
+    async def members(self) -> list[MemberRecord]:
+        return await _in_thread(self._service.members)
+
+    async def endpoints(self, role: str | None = None) -> list[str]:
+        return await _in_thread(lambda: self._service.endpoints(role))
+
+    async def watch(self, role: str | None = None) -> AsyncIterator[list[str]]:
+        changes = self._service.watch(role)
+        while (endpoints := await _in_thread(lambda: next(changes, None))) is not None:
+            yield endpoints
+
+    async def wait(self, timeout: float | str | None = None) -> ServiceRecord:  # noqa: ASYNC109
+        return await _in_thread(lambda: self._service.wait(timeout))
+
+    async def logs(self, ordinal: int | None = None) -> str:
+        return await _in_thread(lambda: self._service.logs(ordinal))
+
+    async def scale(self, replicas: int) -> ServiceRecord:
+        return await _in_thread(lambda: self._service.scale(replicas))
+
+    async def undo(self) -> ServiceRecord:
+        return await _in_thread(self._service.undo)
+
+    async def delete(self) -> None:
+        await _in_thread(self._service.delete)
+
+
+class ElasticPool:
+    """See `leaselet.ElasticPool`."""
+
+    def __init__(self, pool: _elastic.ElasticPool) -> None:
+        self.id: str = pool.id
+        self.report, self.new_round, self.members = pool.report, pool.new_round, pool.members
+        self._pool = pool
+
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> asyncio.Future[Any]:
+        return _awaitable(self._pool.submit(method, *args, **kwargs))
+
+    def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> asyncio.Future[list[Any]]:
+        return _awaitable(self._pool.broadcast(method, *args, **kwargs))
+
+    async def close(self) -> None:
+        await _in_thread(self._pool.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
 
 class _Notice:

@@ -52,6 +52,7 @@ class WarnWorker(Effect):
 
     worker: str
     kill_at: Instant | None
+    is_revoked: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,12 @@ class Lease:
     request: LeaseRequest
     # When it was requested; from the grant on, when it was granted.
     since: Instant
-    # Only the ledger sets these three.
+    # Only the ledger sets these four.
     state: LeaseState = LeaseState.QUEUED
     devices: tuple[int, ...] = ()
     lent_cpus: int = 0
+    # Its GPUs are lent too.
+    is_paused: bool = False
 
     worker: str = ""
     # Its call waits for nested work.

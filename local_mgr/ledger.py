@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lease_core.leases import OCCUPYING, TRANSITIONS, LeaseState
-from lease_core.resources import Room
+from lease_core.resources import UNIT, Demand, Room
 from local_mgr.lease import Lease
 
 
@@ -47,6 +47,7 @@ class Ledger:
         elif state is not LeaseState.REVOKING:
             # A lease that resumes takes its CPUs back even if that overdraws them.
             self._lend(lease, 0)
+            self._lend_devices(lease, False)
         if state in OCCUPYING and lease.state not in OCCUPYING:
             if not self.free.fits(demand):
                 raise AssertionError(f"lease {lease.id} would overcommit the node")
@@ -57,6 +58,15 @@ class Ledger:
             self.freed += 1
         lease.state = state
         self._index(lease)
+
+    def pause(self, lease: Lease) -> None:
+        self._lend_devices(lease, True)
+        self.move(lease, LeaseState.SUSPENDED)
+
+    def can_unpause(self, lease: Lease) -> bool:
+        demand = lease.request.shape.demand
+        has_devices = all(self.free.gpus[device] >= min(demand.gpus, UNIT) for device in lease.devices)
+        return has_devices and (not demand.cpus or demand.cpus <= self.free.cpus)
 
     def lend_while_revoking(self, lease: Lease, lends: bool) -> None:
         """A revoked call must still be able to finish, and that can take its children."""
@@ -78,6 +88,13 @@ class Ledger:
         if cpus != lease.lent_cpus:
             self.free = replace(self.free, cpus=self.free.cpus + cpus - lease.lent_cpus)
             lease.lent_cpus = cpus
+            self.freed += 1
+
+    def _lend_devices(self, lease: Lease, lends: bool) -> None:
+        if lends != lease.is_paused:
+            lease.is_paused, gpus = lends, Demand(gpus=lease.request.shape.demand.gpus)
+            moved = (self.free.give if lends else self.free.take)(gpus, lease.devices)
+            self.free = replace(self.free, gpus=moved.gpus)
             self.freed += 1
 
     def _index(self, lease: Lease) -> None:

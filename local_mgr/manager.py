@@ -40,6 +40,7 @@ class LocalLeaseManager:
     def __init__(self, total: Room, gpu_ids: tuple[str, ...] = ()) -> None:
         self.ledger = Ledger(total)
         self.tombstones: Recent[str, EndCause] = Recent(limits.MAX_TOMBSTONES)
+        self.waking: dict[Lease, None] = {}
         self._gpu_ids = gpu_ids
         self._workers = WorkerPool(most_idle=max(16, 2 * total.cpus // UNIT))
         self._keeps_workers = True
@@ -130,10 +131,32 @@ class LocalLeaseManager:
 
     def resume(self, lease: Lease) -> None:
         lease.is_blocked = False
+        if lease.is_paused:
+            return
         if lease.state is LeaseState.SUSPENDED:
             self.ledger.move(lease, LeaseState.RUNNING)
         elif lease.state is LeaseState.REVOKING:
             self.ledger.lend_while_revoking(lease, False)
+
+    def pause(self, lease: Lease) -> list[Effect]:
+        """A drain or a reclaim still stands, and its owner will return it."""
+        if lease.state is LeaseState.SUSPENDED or lease.revoked_for not in (None, RevokeCause.RECALL):
+            return []
+        lease.revoked_for = None
+        self.ledger.pause(lease)
+        return [WarnWorker(lease.worker, None, is_revoked=False)]
+
+    def wake(self) -> list[Lease]:
+        """Resumes the paused members that have asked to, and whose devices are free."""
+        woken = []
+        for lease in list(self.waking):
+            if lease.state is not LeaseState.SUSPENDED:
+                del self.waking[lease]
+            elif self.ledger.can_unpause(lease):
+                del self.waking[lease]
+                self.ledger.move(lease, LeaseState.RUNNING)
+                woken.append(lease)
+        return woken
 
     # Its end
 

@@ -143,7 +143,7 @@ class Agent(Host):
                 self._served.add(self.links[effect.link])
                 self._workers.attach(effect, self.links[effect.link])
             case WarnWorker():
-                relays[effect.worker].warn(effect.kill_at)
+                relays[effect.worker].warn(effect.is_revoked, effect.kill_at)
             case HaltCalls():
                 relays[effect.worker].halt()
             case RunCommand():
@@ -155,7 +155,7 @@ class Agent(Host):
             case KillCommand():
                 self._commands.kill(effect.lease_id)
             case FindPorts():
-                self._commands.find_ports(effect.attempt)
+                self._commands.find_ports(effect.attempt, effect.preferred)
             case ExtendFences():
                 self._workers.warden.extend_fences(effect.until)
             case Exit():

@@ -6,7 +6,7 @@ from cluster_mgr.asks import Asker
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send, log
 from lease_core.errors import ErrorCode
-from lease_core.leases import UNGRANTED, EndCause, Instant, RevokeCause
+from lease_core.leases import UNGRANTED, EndCause, Instant, LeaseKind, RevokeCause
 from lease_core.nodes import NodeSpec
 from local_mgr.effects import LeaseBounced, LeaseEnded, LeaseGranted
 from local_mgr.lease import Lease
@@ -95,6 +95,17 @@ class LeaseCounter:
         if asker:
             self._returners.setdefault(lease_id, []).append(asker)
         return self._local.end(lease, EndCause.RETURNED, now)
+
+    def on_pause(self, link: Link, message: m.Pause | m.Wake) -> list[Effect]:
+        lease = self._local.granted(message.lease_id)
+        if lease is None or lease.link != link or lease.request.kind is not LeaseKind.MEMBER:
+            return []
+        self._local.waking.pop(lease, None)
+        if isinstance(message, m.Pause):
+            return self._local.pause(lease)
+        if message.is_wanted and lease.is_paused:
+            self._local.waking[lease] = None
+        return []
 
     def on_retire(self, link: Link, holder: str) -> list[Effect]:
         self._holders.get(link, {}).pop(holder, None)

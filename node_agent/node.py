@@ -11,7 +11,7 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send, log
 from lease_core.errors import ErrorCode
-from lease_core.leases import EndCause, Instant, LeaseKind, RevokeCause
+from lease_core.leases import RECALLABLE, EndCause, Instant, RevokeCause
 from lease_core.names import some
 from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
 from local_mgr.effects import CancelFetch, FetchInputs, KillCommand, LeaseEnded
@@ -167,6 +167,10 @@ class Node:
     def on_ports_found(self, attempt: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
         return self._foreman.on_ports_found(attempt, ports)
 
+    def on_probed(self, lease_id: str, is_ready: bool, now: Instant) -> list[Effect]:
+        self._foreman.on_probed(lease_id, is_ready)
+        return []
+
     def on_command_output(self, lease_id: str, stderr: bool, payload: bytes) -> None:
         self._foreman.spool.add_output(lease_id, stderr, payload)
 
@@ -184,6 +188,10 @@ class Node:
         effects = self._finish(self._foreman.advance(now), now)
         effects += self._finish(self.local.on_time(now), now)
         effects += self._finish(self._stage.advance(self._has_head, now) + self.fetches.advance(now), now)
+        if self.local.waking and self.state is NodeState.ALIVE:
+            effects += [Send(lease.link, m.Woken(lease.id)) for lease in self.local.wake()]
+        if self._reports_to:
+            effects += self._foreman.tell_head(now)
         if self._reports_to and (report := self._foreman.spool.take_report(now)):
             effects.append(Send(HEAD, report))
             if report.exited:
@@ -293,6 +301,8 @@ class Node:
         match message:
             case m.ActorCalls():
                 return self._stage.on_calls(link, message)
+            case m.Pause() | m.Wake():
+                return self._counter.on_pause(link, message)
             case m.Lacking():
                 return self.fetches.on_lacking(link, message.blob_id, now)
             case m.Request(request=request):
@@ -367,7 +377,7 @@ class Node:
             case m.Recall() if lease := self.local.granted(message.lease_id):
                 if message.deadline_s is not None and _is_sooner(now + message.deadline_s, lease.kill_at):
                     return self._counter.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
-                if not lease.revoked_for and lease.request.kind is LeaseKind.EXECUTOR:
+                if not lease.revoked_for and lease.request.kind in RECALLABLE and not lease.is_paused:
                     return self._counter.revoke(lease, RevokeCause.RECALL, None, now)
             case m.Registered():
                 effects = self._finish(self._on_registered(message, now), now)

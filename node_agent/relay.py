@@ -75,8 +75,8 @@ class Relay:
         self._tenancy = _Tenancy(binding._replace(base=self._leases * _CALLS_PER_LEASE), outbox, on_first_call)
         self._page.set_notice(False, None)
 
-    def warn(self, kill_at: Instant | None) -> None:
-        self._page.set_notice(True, kill_at)
+    def warn(self, is_revoked: bool, kill_at: Instant | None) -> None:
+        self._page.set_notice(is_revoked, kill_at)
 
     def relay(self, calls: Calls) -> None:
         tenancy = self._tenancy

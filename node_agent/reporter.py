@@ -107,4 +107,5 @@ class Reporter:
             age_s=now - lease.since,
             parent=request.parent,
             is_blocked=lease.is_blocked,
+            is_paused=lease.is_paused,
         )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from cluster_mgr.durable import Saved, SaveLog, StoredNode, Table
 from cluster_mgr.head.logs import Execute, LogTable
+from cluster_mgr.services.crew import PREFIX
 from lease_core.jobs import LogChunk
 from lease_core.messages import ReadLogs
 from lease_core.nodes import Mark, NodeSpec, NodeState
@@ -32,6 +33,10 @@ MIGRATIONS: list[list[str]] = [
         "CREATE INDEX leaselet_logs_by_job ON leaselet_logs (job, seq)",
     ],
     ["CREATE TABLE leaselet_actors (name TEXT PRIMARY KEY, details TEXT NOT NULL)"],
+    [
+        "CREATE TABLE leaselet_services (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_members (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+    ],
 ]
 
 
@@ -130,8 +135,8 @@ class Store(ABC):
             for (table, name), text in changes.rows.items():
                 if text is None:
                     execute(f"DELETE FROM leaselet_{table} WHERE name = ?", (name,))
-                    if table is Table.JOBS:
-                        self._logs.forget(execute, name)
+                    if table in (Table.JOBS, Table.SERVICES):
+                        self._logs.forget(execute, name if table is Table.JOBS else PREFIX + name)
                 else:
                     replacing = "ON CONFLICT (name) DO UPDATE SET details = excluded.details"
                     execute(f"INSERT INTO leaselet_{table} VALUES (?, ?) {replacing}", (name, text))

@@ -143,7 +143,9 @@ class Attempts:
         """Squares what the head believes with the node's ledger."""
         name = message.spec.name
         was_draining |= self._gone.pop(name, (0, False))[1]
-        commands = [info.id for info in message.status.leases if info.kind is LeaseKind.COMMAND]
+        commands = [
+            info.id for info in message.status.leases if info.kind is LeaseKind.COMMAND and info.id.startswith("job-")
+        ]
         effects: list[Effect] = [Send(link, m.Stop(id, 0)) for id in commands if id not in self._on_node.get(name, ())]
         known = {*commands, *message.unreported}
         for lease_id, (live, number) in list(self._on_node.get(name, {}).items()):

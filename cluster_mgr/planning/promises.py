@@ -14,7 +14,7 @@ from cluster_mgr.planning.starting import Starter
 from cluster_mgr.planning.victims import Claim, Evictions, Victims
 from cluster_mgr.view import NodeView
 from lease_core.effects import Effect
-from lease_core.jobs import Layout
+from lease_core.jobs import Gang, Layout
 from lease_core.leases import Instant
 
 # A recalled lease may be in a long call while its neighbours finish short ones. After this long
@@ -72,8 +72,7 @@ class Promises:
             )
             if ticket in self._manager.line and is_coming and not promise.has_lapsed(now):
                 self.made[ticket] = promise
-                for node in promise.nodes:
-                    holds.promise(node, ticket.request)
+                self._apply(holds, ticket, promise.nodes, ())
         return effects
 
     def make(self, holds: Plan, reservation: Reservation, now: Instant) -> list[Effect]:
@@ -92,7 +91,9 @@ class Promises:
             nodes: list[NodeView] = []
             evicted: Evictions = {}
             # All of an array's due at once, or each item would wait out a grace of its own.
-            for _ in range(min(ticket.count // (ticket.gang or layout.ALONE).size, _MAX_PROMISES)):
+            for _ in range(
+                min(ticket.count // (len(ticket.parts) or (ticket.gang or layout.ALONE).size), _MAX_PROMISES)
+            ):
                 plan = Plan(self._manager)
                 found = self._find_room(
                     ticket, replace(grounds, has_reservation=False) if nodes else grounds, plan, barred
@@ -117,13 +118,13 @@ class Promises:
         return effects
 
     def _still_there(self, promise: Promise) -> list[Holding]:
-        return [holding for holding in promise.rounds[0] if holding in self._holdings]
+        return [holding for holding in promise.rounds[0] if holding in self._holdings and holding.recalled]
 
     def _apply(self, holds: Plan, ticket: Ticket, nodes: list[NodeView], evicted: Collection[Holding]) -> None:
         for holding in evicted:
             holds.evict(holding)
-        for node in nodes:
-            holds.promise(node, ticket.request)
+        for rank, node in enumerate(nodes):
+            holds.promise(node, replace(ticket.request_at(rank), id=ticket.id))
 
     def _hedge(self, ticket: Ticket, promise: Promise, now: Instant) -> list[Effect]:
         rounds = promise.rounds
@@ -143,7 +144,17 @@ class Promises:
 
     def _find_room(self, ticket: Ticket, claim: Claim, plan: Plan, barred: set[NodeView]) -> list[NodeView]:
         """A node for each rank of the minimum, or none."""
-        request, gang, shares = ticket.request, ticket.gang or layout.ALONE, self._manager.shares
+        if not ticket.parts:
+            return self._room_for(ticket.gang or layout.ALONE, claim, plan, barred)
+        nodes: list[NodeView] = []
+        for part in ticket.parts:
+            if not (found := self._room_for(layout.ALONE, replace(claim, request=part), plan, barred)):
+                return []
+            nodes += found
+        return nodes
+
+    def _room_for(self, gang: Gang, claim: Claim, plan: Plan, barred: set[NodeView]) -> list[NodeView]:
+        request, shares = claim.request, self._manager.shares
         demand, count = request.shape.demand, layout.bundle(gang)
         if shares.would_borrow(request.account, demand, gang.minimum):
             return []

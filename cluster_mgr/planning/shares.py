@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from cluster_mgr.line import Group, Ticket, WaitingLine
@@ -33,6 +34,8 @@ class Shares:
         # Oldest first.
         self.queues: dict[str, QueueSpec] = {}
         self.deserved: dict[str, dict[str, float]] = {}
+        # What each queue's elastic pools could use, which is more than they ask for.
+        self.appetite: dict[str, Counter[str]] = {}
         self._ages: dict[str, int] = {}
         self._guaranteed: dict[str, int] = {}
         self._total: dict[str, int] = {}
@@ -82,12 +85,17 @@ class Shares:
 
     def divide(self, waiting: Mapping[str, Mapping[str, int]]) -> None:
         """Works out what each queue deserves, given what it holds and waits for."""
-        active = [spec for name, spec in self.queues.items() if name in waiting or (name,) in self._held]
+        active = [
+            spec
+            for name, spec in self.queues.items()
+            if name in waiting or name in self.appetite or (name,) in self._held
+        ]
         self.deserved = {spec.name: {} for spec in active}
         for resource, total in self._total.items():
             wants = []
             for spec in active:
                 demand = self.held(spec.name).get(resource, 0) + waiting.get(spec.name, _NOTHING).get(resource, 0)
+                demand += self.appetite.get(spec.name, _NOTHING).get(resource, 0)
                 limit = min(demand, dict(spec.cap).get(resource, demand))
                 wants.append(Want(spec.weight, dict(spec.guarantee).get(resource, 0), limit))
             for spec, amount in zip(active, divide(total, wants), strict=True):

@@ -53,6 +53,8 @@ class Starter:
         return self._launch(ticket, plan, now) if plan.allocated else []
 
     def _grow(self, ticket: Ticket, plan: Plan) -> bool:
+        if ticket.parts:
+            return self._place_parts(ticket, plan)
         request, gang = ticket.request, ticket.gang or layout.ALONE
         count = gang.per_node if plan.allocated else gang.minimum
         if not self._manager.shares.allows(request.account, request.shape.demand, count):
@@ -65,6 +67,22 @@ class Starter:
         for node in nodes:
             plan.allocate(node, replace(request, id=rank_id(request.id, len(plan.allocated))))
         return bool(nodes)
+
+    def _place_parts(self, ticket: Ticket, plan: Plan) -> bool:
+        """Together where there is room, so that a drain touches few groups."""
+        for part in ticket.parts:
+            beside = plan.allocated[-1][0].name if plan.allocated else ""
+            is_allowed = self._manager.shares.allows(part.account, part.shape.demand, 1)
+            node = (
+                self._manager.placer.choose(replace(part, prefer_node=part.prefer_node or beside))
+                if is_allowed
+                else None
+            )
+            if node is None:
+                plan.discard()
+                return False
+            plan.allocate(node, replace(part, id=rank_id(part.id, 0)))
+        return True
 
     def _launch(self, ticket: Ticket, plan: Plan, now: Instant) -> list[Effect]:
         assert ticket.sponsor

@@ -8,7 +8,7 @@ from cluster_mgr.holdings import Holding, Holdings
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.shares import parties, with_slot
 from cluster_mgr.view import NodeView
-from lease_core.leases import Account, Instant, LeaseKind, LeaseRequest
+from lease_core.leases import RECALLABLE, Account, Instant, LeaseKind, LeaseRequest
 from lease_core.resources import UNIT, Demand, Room
 
 # A party that holds nothing gets its turn once the other's lease is this old.
@@ -57,7 +57,14 @@ class Victims:
                 if holding in chosen or not scarce:
                     continue
                 more = self._take(claim, holding, chosen, scarce)
-                if not more and not chosen and account.holder and self._shares.of(_parting(claim, account)[0]):
+                if (
+                    not more
+                    and not chosen
+                    and not holding.info.is_paused
+                    and not holding.info.is_blocked
+                    and account.holder
+                    and self._shares.of(_parting(claim, account)[0])
+                ):
                     # An executor's leases are all alike, and age cannot help this claimant.
                     break
                 chosen = found[node] = chosen | more
@@ -132,11 +139,14 @@ class Victims:
         mine, theirs = claim.request.account, holding.info.account
         if theirs.best_effort and not mine.best_effort:
             return _Means.REVOKE
-        may_recall = holding.info.kind is LeaseKind.EXECUTOR
+        may_recall = holding.info.kind in RECALLABLE
         may_revoke = theirs.preemptible or theirs.best_effort
         has_had_a_turn = claim.now - holding.since > _TURN_S
         if mine.queue != theirs.queue:
             return self._between_queues(claim, holding, going, scarce, may_recall and has_had_a_turn)
+        if claim.request.kind is holding.info.kind is LeaseKind.MEMBER:
+            # Pools in one queue go by their remaining work instead.
+            return None
         claimant, victim = _parting(claim, theirs)
         if mine.priority > theirs.priority or self._narrows(claim, going, claimant, victim):
             return _Means.REVOKE if may_revoke else _Means.RECALL if may_recall else None
@@ -148,7 +158,7 @@ class Victims:
     ) -> _Means | None:
         """Judged only by the resources that the two compete for."""
         shares, mine, theirs = self._shares, claim.request.account.queue, holding.info.account.queue
-        may_recall = holding.info.kind is LeaseKind.EXECUTOR
+        may_recall = holding.info.kind in RECALLABLE
         terms = holding.info.account
         verdicts: list[_Means | None] = []
         for name in scarce:

@@ -1,6 +1,6 @@
 """The `leaselet` command. Its modules are private."""
 
-from leaselet.cli import jobs, listing, operating, queues, serving, submitting
+from leaselet.cli import jobs, listing, operating, queues, services, serving, submitting
 from leaselet.cli.common import Commands
 
 main = Commands(
@@ -20,6 +20,11 @@ main = Commands(
         jobs.retry,
         queues.queues,
         queues.queue,
+        services.apply,
+        services.services,
+        services.scale,
+        services.undo,
+        services.delete,
         listing.status,
         listing.nodes,
         listing.leases,

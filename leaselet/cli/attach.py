@@ -71,8 +71,8 @@ class Attachment:
         with self._undo:
             self._undo.callback(self._hang_up)
             for number in (*_ENDING, *_PASSED_ON, signal.SIGWINCH):
-                # Such as under nohup.
-                if signal.getsignal(number) is not signal.SIG_IGN:
+                # As under nohup.
+                if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):
                     self._undo.callback(signal.signal, number, signal.signal(number, self._post_signal))
             # Or reading the terminal from the background would stop this process, and so end the job.
             signal.signal(signal.SIGTTIN, signal.SIG_IGN)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from lease_core.errors import NotFound
 from lease_core.jobs import ENDED, EXIT_OWN_FAILURE, JobState
 from lease_core.names import printable, some
 from lease_core.quantities import format_duration, parse_duration
@@ -61,11 +62,17 @@ def jobs(control: Control, ids: tuple[str, ...], shows_all: bool, as_json: bool,
 @click.option("--prefix", is_flag=True, help="Start each line with its item, attempt and rank.")
 @with_cluster
 def logs(control: Control, job_id: str, follow: bool, item: int | None, rank: int | None, prefix: bool) -> None:
-    """Print what a job has printed, on both streams and in every attempt."""
+    """Print what a job has printed, on both streams and in every attempt.
+
+    JOB can also be a service, or a member of one: chat, chat/0, or chat/0/ROLE/INDEX.
+    """
     from leaselet._job import read_logs
 
     out, unfinished = sys.stdout.buffer, b""
-    item_label = "item {0.item} " if prefix and control.wait_job(job_id, 0).items else ""
+    try:
+        item_label = "item {0.item} " if prefix and control.wait_job(job_id, 0).items else ""
+    except NotFound:
+        item_label = "member {0.item} "
     for chunk in read_logs(control, job_id, item, rank, follow):
         label = ("[" + item_label + "attempt {0.attempt} rank {0.rank}] ").format(chunk).encode()
         for line in chunk.payload.splitlines(keepends=True) if prefix else [chunk.payload]:

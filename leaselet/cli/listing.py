@@ -125,7 +125,7 @@ def actors(control: Control, doomed: str | None, as_json: bool) -> None:
 @click.argument("name", metavar="ID")
 @with_cluster
 def why(control: Control, name: str) -> None:
-    """Say why a job or a request waits, or what a lease, an actor, a node or a queue is doing."""
+    """Say why a job or a request waits, or what anything else that has a name is doing."""
     click.echo(control.why(name))
 
 

@@ -20,6 +20,8 @@ _COLOURS = {
     "queued": "cyan",
     "lost": "red",
     "failed": "red",
+    "halted": "red",
+    "ready": "green",
 }
 
 

@@ -45,6 +45,16 @@ class Feeder:
         lane.is_open = False
         self._file(lane)
 
+    def reopen(self, lane: Lane) -> None:
+        lane.is_open = True
+        self._file(lane)
+
+    def send_to(self, lane: Lane, call: Call) -> None:
+        """Behind what it has, whether it is open or not."""
+        self.in_flight += 1
+        self._effects += [Send(lane.grant.address, part) for part in lane.send([call], self.setup, self.initializer)]
+        self._file(lane)
+
     def remove(self, lane: Lane) -> dict[int, Call]:
         """Gives its unanswered calls."""
         self.close(lane)

@@ -1,4 +1,4 @@
-"""A client's own link to the head. While it is open, the client's references and unnamed actors live."""
+"""A client's own link to the head. While it is open, the client's references, unnamed actors and pools live."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from lease_core.leases import Instant
 
 if TYPE_CHECKING:
     from leaselet.dispatch.actor import ActorCaller
+    from leaselet.dispatch.elastic import ElasticPool
     from leaselet.dispatch.router import Router
 
 _REDIAL_S = 0.25
@@ -24,6 +25,7 @@ class HeadLine:
         self.is_woken = False
         self.watched: dict[str, ActorCaller] = {}
         self._router = router
+        self._pools: dict[str, ElasticPool] = {}
         self._held: Counter[str] = Counter()
         self._link: Link = ""
         self._dials = 0
@@ -44,6 +46,16 @@ class HeadLine:
         self.watched[caller.actor_id] = caller
         self._tell(m.Watch(caller.actor_id, caller.owns))
 
+    def report(self, pool: ElasticPool) -> None:
+        self._pools[pool.report.pool] = pool
+        self._tell(pool.report)
+        if pool.report.is_closed:
+            del self._pools[pool.report.pool]
+
+    def on_target(self, link: Link, target: m.PoolTarget) -> None:
+        if link == self._link and (pool := self._pools.get(target.pool)):
+            pool.on_target(target.members)
+
     def on_news(self, link: Link, news: m.ActorList, now: Instant) -> None:
         for info in news.actors:
             if link == self._link and (caller := self.watched.get(info.id)):
@@ -57,7 +69,7 @@ class HeadLine:
         self._is_closed = True
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
-        if self._link or self._is_closed or not (self._held or self.watched):
+        if self._link or self._is_closed or not (self._held or self.watched or self._pools):
             return False
         if now >= self._dial_at:
             self._link = self._router.heads[self._dials % len(self._router.heads)]
@@ -66,6 +78,8 @@ class HeadLine:
             self._tell(m.Hold(tuple(self._held)))
             for caller in self.watched.values():
                 self._tell(m.Watch(caller.actor_id, caller.owns))
+            for pool in self._pools.values():
+                self._tell(pool.report)
         return not self._link
 
     def _tell(self, message: m.Message) -> None:

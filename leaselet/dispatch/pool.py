@@ -42,13 +42,16 @@ class Pool:
         settings: PoolSettings,
         setup_error: Callable[[bytes], BaseException],
         on_closed: Callable[[], object],
+        window_s: float = WINDOW_S,
     ) -> None:
         self.env = settings.env
         self.is_woken = False
         # Once set, it is what every call fails with.
         self.broken: Callable[[], BaseException] | None = None
         # When a node is lost, any call sent to it may have started. So what must not run twice goes singly.
-        self.feeder = Feeder(router.effects, WINDOW_S if settings.rerun else 0.0)
+        self.feeder = Feeder(router.effects, window_s if settings.rerun else 0.0)
+        # Where submitting threads put their calls.
+        self.inbox = self.feeder.pending
         self._router = router
         self._settings = settings
         self._setup_error = setup_error
@@ -119,15 +122,12 @@ class Pool:
         elif isinstance(message, m.Revoked):
             lane.revoked_for = message.cause
             self.feeder.close(lane)
-        else:
+        elif isinstance(message, m.Ended):
             self._on_ended(lane, message, now)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
         feeder = self.feeder
-        while self._quarantined and self._quarantined[0][0] <= now:
-            feeder.requeue(self._quarantined.popleft()[1])
-        if (feeder.pending or self._parked) and (self.broken or self._cancels):
-            self._drop_pending()
+        self._review(now)
         feeder.feed(now)
         work = len(feeder.pending) + feeder.in_flight
         wanted = min(work, self._settings.max_workers) - len(feeder.lanes) - len(self._requested)
@@ -139,7 +139,15 @@ class Pool:
             feeder.take_back_stalled(now)
         if is_tick or self._is_closing:
             self._shrink(work, now)
-        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined or self._parked)
+        return self._note_if_closed(bool(work or feeder.lanes or self._requested or self._quarantined or self._parked))
+
+    def _review(self, now: Instant) -> None:
+        while self._quarantined and self._quarantined[0][0] <= now:
+            self.feeder.requeue(self._quarantined.popleft()[1])
+        if (self.feeder.pending or self._parked) and (self.broken or self._cancels):
+            self._drop_pending()
+
+    def _note_if_closed(self, is_busy: bool) -> bool:
         if self._is_closing and not is_busy and not self._returning and self._on_closed:
             self._router.retire(self, self._settings.request.account.holder)
             self._router.effects.append(Notify(self._on_closed))

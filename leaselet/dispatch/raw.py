@@ -31,6 +31,7 @@ class RawLease:
         # Once set, it is what every call fails with.
         self.broken: Callable[[], BaseException] | None = None
         self.feeder = Feeder(router.effects, WINDOW_S)
+        self.inbox = self.feeder.pending
         self._router = router
         self._request = request
         self._owner = owner
@@ -80,7 +81,7 @@ class RawLease:
             if message.through > lane.numbered:
                 # The node has halted the lease, and its end will follow.
                 self.feeder.close(lane)
-        else:
+        elif isinstance(message, m.Revoked):
             self._notify(self._owner.on_revoked, None if message.deadline_s is None else now + message.deadline_s)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:

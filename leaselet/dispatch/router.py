@@ -19,7 +19,7 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
 # Failures in a row before the user is told: one or two are just a node going away.
 _WARN_AFTER = 8
 
-LeaseMessage = m.Results | m.TakenBack | m.Revoked | m.Ended
+LeaseMessage = m.Results | m.TakenBack | m.Revoked | m.Ended | m.Woken
 
 
 class Part(Protocol):
@@ -163,6 +163,8 @@ class Router:
                 self.wake(entry.holder)
             case m.ActorList():
                 self.head_line.on_news(link, message, now)
+            case m.PoolTarget():
+                self.head_line.on_target(link, message)
             case m.Want():
                 self.effects.append(Upload(link, message.blob_id))
             case m.Output():

@@ -9,6 +9,7 @@ from lease_core.effects import Effect, Link, Send, log
 from lease_core.jobs import EXIT_SIGNAL, Command
 from lease_core.leases import EndCause, Instant, LeaseRequest, LeaseState, RevokeCause
 from lease_core.quantities import format_duration
+from lease_core.services import Probe, signal_lead_s
 from local_mgr.effects import FetchInputs, KillCommand, LeaseEnded
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
@@ -25,6 +26,7 @@ class FindPorts(Effect):
     """Answered by `on_ports_found`."""
 
     attempt: str
+    preferred: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,8 @@ class RunCommand(Effect):
     link: Link
     rank: int
     has_peers: bool
+    # To be answered by `on_probed`, at each change.
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +68,10 @@ class _Run:
     is_followed: bool = False
     has_inputs: bool = False
     is_fetching: bool = False
+    # For a service's process: whether it is ready, what the head has been told, and when a deadline has it signalled.
+    is_ready: bool = False
+    told: tuple[object, ...] = ()
+    signal_at: Instant | None = None
     failure: str = ""
 
 
@@ -95,16 +103,20 @@ class Foreman:
         for rank, lease_id in enumerate(ids, order.first_rank):
             lease = self._local.prepare(replace(order.request, id=lease_id), now)
             self._runs[lease_id] = _Run(lease, order, rank, followers=order.followers)
-        if not order.world_size:
-            return self._commit([self._runs[ids[0]]], "", (), now)
-        return [Send(self._head, m.Prepared(order.request.id)) if order.first_rank else FindPorts(order.request.id)]
+        if not order.world_size and not order.probe:
+            return self._commit([self._runs[ids[0]]], m.Commit("", "", ()), now)
+        return [
+            Send(self._head, m.Prepared(order.request.id))
+            if order.first_rank
+            else FindPorts(order.request.id, order.port)
+        ]
 
     def on_ports_found(self, attempt: str, ports: tuple[int, ...]) -> list[Effect]:
         return [Send(self._head, m.Prepared(attempt, ports))] if m.rank_id(attempt, 0) in self._runs else []
 
     def on_commit(self, commit: m.Commit, now: Instant) -> list[Effect]:
         runs = [run for run in self._runs.values() if run.order.request.id == commit.attempt and run.variables is None]
-        return self._commit(runs, commit.host, commit.ports, now)
+        return self._commit(runs, commit, now)
 
     def on_stop(self, order: m.Stop, now: Instant) -> list[Effect]:
         run = self._runs.get(order.lease_id)
@@ -136,6 +148,8 @@ class Foreman:
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         if link == self._head:
             self.drop_all_followers()
+            for run in self._runs.values():
+                run.told = ()
             # The next head would not know whether the others had been told to start.
             doomed = [(run, EndCause.WITHDRAWN) for run in self._runs.values() if run.variables is None]
         else:
@@ -173,6 +187,27 @@ class Foreman:
         run.failure = f"could not get its workdir or inputs: {failure.message}"
         return self._local.end(run.lease, EndCause.RETURNED, now)
 
+    def on_probed(self, lease_id: str, is_ready: bool) -> None:
+        if run := self._runs.get(lease_id):
+            run.is_ready = is_ready
+
+    def tell_head(self, now: Instant) -> list[Effect]:
+        """What has changed about services' processes; after a new link, all of it."""
+        effects: list[Effect] = []
+        for run in self._runs.values():
+            lease = run.lease
+            if (
+                run.order.probe
+                and run.started_at is not None
+                and run.told != (state := (run.is_ready, lease.revoked_for, lease.kill_at))
+            ):
+                run.told = state
+                effects.append(Send(self._head, m.Readiness(lease.id, run.is_ready)))
+                if lease.revoked_for:
+                    left_s = None if lease.kill_at is None else max(0.0, lease.kill_at - now)
+                    effects.append(Send(self._head, m.Revoked(lease.id, lease.revoked_for, left_s)))
+        return effects
+
     def advance(self, now: Instant) -> list[Effect]:
         return [effect for run in list(self._runs.values()) for effect in self._check(run, now)]
 
@@ -206,13 +241,17 @@ class Foreman:
         for follower in followers:
             self.spool.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
 
-    def _commit(self, runs: list[_Run], host: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
+    def _commit(self, runs: list[_Run], commit: m.Commit, now: Instant) -> list[Effect]:
         gpu_ids = dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease))
         effects: list[Effect] = []
         for run in runs:
             self._local.commit(run.lease, now)
             run.committed_at = now
-            run.variables = _variables(run, host, ports) | {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
+            run.variables = (
+                _variables(run, commit.host, commit.ports)
+                | dict(commit.variables)
+                | {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
+            )
             effects += [log("lease granted", lease=run.lease.id, job=run.order.job_id), *self._check(run, now)]
         return effects
 
@@ -228,12 +267,23 @@ class Foreman:
             return self._local.end(lease, EndCause.RETURNED, now)
         if run.signalled_for:
             return []
+        if run.order.probe:
+            return self._check_member(run, now)
         if lease.revoked_for and lease.kill_at is not None and now >= lease.kill_at - request.account.grace_s:
             notice = m.Revoked(lease.id, lease.revoked_for, max(0.0, lease.kill_at - now))
             return [Send(self._head, notice), *self._signal(run, EndCause.REVOKED, None)]
         if request.time_limit_s and now >= run.started_at + request.time_limit_s:
             return self._signal(run, EndCause.TIME_LIMIT, now + request.account.grace_s)
         return []
+
+    def _check_member(self, run: _Run, now: Instant) -> list[Effect]:
+        """The head stops it once it is replaced. This is for a head that is down, or has run out of time."""
+        if (kill_at := run.lease.kill_at) is None:
+            run.signal_at = None
+            return []
+        signal_at = kill_at - signal_lead_s(run.order.request.account.grace_s, max(0.0, kill_at - now))
+        run.signal_at = signal_at if run.signal_at is None else min(signal_at, run.signal_at)
+        return self._signal(run, EndCause.REVOKED, None) if now >= run.signal_at else []
 
     def _start(self, run: _Run, variables: dict[str, str], now: Instant) -> list[Effect]:
         lease, command = run.lease, run.order.command
@@ -246,8 +296,9 @@ class Foreman:
         if command.is_attached and not link:
             is_overdue = now >= run.committed_at + limits.LEASE_TTL_S
             return self._local.end(lease, EndCause.EXPIRED, now) if is_overdue else []
-        run.started_at = now
-        order = RunCommand(lease.request, command, variables, link, run.rank, run.order.world_size > 1)
+        probe = run.order.probe
+        run.started_at, run.is_ready = now, not (probe and probe.checks)
+        order = RunCommand(lease.request, command, variables, link, run.rank, run.order.world_size > 1, probe)
         return [Send(link, m.Claimed(lease.id)), order] if link else [order]
 
     def _signal(self, run: _Run, cause: EndCause, stop_at: Instant | None) -> list[Effect]:

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -21,6 +22,7 @@ from lease_core.jobs import EXIT_SIGNAL
 from lease_core.leases import EndCause
 from lease_core.recent import Recent
 from node_agent.blobs.cache import Cache
+from node_agent.commands import probing
 from node_agent.commands.foreman import RunCommand
 from node_agent.commands.streams import Streams
 from node_agent.node import Node
@@ -51,6 +53,7 @@ class _Running:
     streams: Streams
     client: Outbox | None
     was_killed: bool = False
+    prober: asyncio.Task[None] | None = None
 
 
 class Runner:
@@ -111,17 +114,15 @@ class Runner:
         else:
             running.streams.resize(message.rows, message.columns)
 
-    def find_ports(self, attempt: str) -> None:
-        ports = self._free_port(), self._free_port()
+    def find_ports(self, attempt: str, preferred: int) -> None:
+        ports = preferred if preferred and _is_free(preferred, after_use=True) else self._free_port(), self._free_port()
         self._loop.call_soon(lambda: self._apply(self._node.on_ports_found(attempt, ports, time.monotonic())))
 
     def _free_port(self) -> int:
         for _ in range(100):
             port = secrets.choice(_PORTS)
-            with contextlib.suppress(OSError), socket.socket() as probe:
-                probe.bind(("", port))
-                if port not in self._offered:
-                    break
+            if port not in self._offered and _is_free(port):
+                break
         self._offered.put(port, None)
         return port
 
@@ -167,7 +168,15 @@ class Runner:
             socket.send_fds(shim.orders, [bytes([frames.RUN])], [details.fileno(), *streams.theirs])
             on_failure.pop_all()
         shim.lease_id = request.id
-        self._running[request.id] = _Running(shim, streams, client)
+        running = self._running[request.id] = _Running(shim, streams, client)
+        if order.probe and order.probe.checks:
+            host, port = self._node.spec.address.rsplit(":", 1)[0], int(order.variables["PORT"])
+            running.prober = asyncio.create_task(
+                probing.watch(order.probe, host, port, partial(self._on_probed, request.id))
+            )
+
+    def _on_probed(self, lease_id: str, is_ready: bool) -> None:
+        self._apply(self._node.on_probed(lease_id, is_ready, time.monotonic()))
 
     def _scratch_of(self, lease_id: str) -> Path:
         return self._cache.scratch(quote(lease_id, safe=""))
@@ -228,12 +237,24 @@ class Runner:
 
     def _finish(self, shim: _Shim, code: int | None, cause: EndCause, detail: str) -> None:
         lease_id, shim.lease_id = shim.lease_id, ""
-        self._running.pop(lease_id).streams.close()
+        running = self._running.pop(lease_id)
+        running.streams.close()
+        if running.prober:
+            running.prober.cancel()
         self._cache.clear_scratch(self._scratch_of(lease_id).name)
         self._report(lease_id, code, cause, detail)
 
     def _report(self, lease_id: str, code: int | None, cause: EndCause, detail: str) -> None:
         self._apply(self._node.on_command_exited(lease_id, code, cause, detail, time.monotonic()))
+
+
+def _is_free(port: int, after_use: bool = False) -> bool:
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        # As servers do, so that the last one's closed connections do not count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, after_use)
+        probe.bind(("", port))
+        return True
+    return False
 
 
 def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:

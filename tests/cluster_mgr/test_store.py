@@ -36,6 +36,7 @@ from lease_core.nodes import Mark, NodeSpec, NodeState
 from lease_core.queues import QueueSpec
 from tests.sim.actors import actor_spec
 from tests.sim.cluster import job, request, room
+from tests.sim.services import service
 
 GPU_SPEC = NodeSpec(
     "gpu-1", "a1", "127.0.0.1:1", room(8, 2, 2**36, 64, {"licence": 2.5}), ("2", "3"), (("zone", "a"),), "3.11"
@@ -94,6 +95,16 @@ def test_the_fixtures_actor_opens_whole(tmp_path, version):
         (actor,) = Coordinator(Random(0), 2000, store.load()).actors.live.values()
     spec = replace(actor_spec("actor-1", restarts=2, name="ledger", gpus=0.5), pins=("a",), env=(("A", "1"),))
     assert astuple(actor) == astuple(Actor(spec, "waiting", "it has left gpu-1", 1, 3, saved="state", pins=("b",)))
+
+
+@pytest.mark.parametrize("version", range(4, LATEST + 1))
+def test_the_fixtures_service_opens_whole(tmp_path, version):
+    with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
+        (kept,) = Coordinator(Random(0), 2000, store.load()).services.services.values()
+    assert (kept.spec, kept.stable, kept.previous) == (service("v2", 2, partition=1, recovers_group=True), "v1", "v1")
+    assert kept.templates["v1"] == service("v1").template
+    members = [(e.ordinal, e.revision, e.replaced_by, e.is_serving, e.processes[0].port) for e in kept.members.values()]
+    assert members == [(0, "v1", None, True, 20000), (1, "v1", 3, True, 20002), (1, "v2", None, False, 20004)]
 
 
 def test_a_row_that_cannot_be_read_is_named(tmp_path):

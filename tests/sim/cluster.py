@@ -52,7 +52,7 @@ def check_ledger(ledger):
     held = [lease for lease in ledger if lease.state in OCCUPYING]
     expected = ledger.total
     for lease in held:
-        expected = expected.take(lease.request.shape.demand, lease.devices)
+        expected = expected.take(lease.request.shape.demand, () if lease.is_paused else lease.devices)
     lent = sum(lease.lent_cpus for lease in held)
     assert ledger.free == Room(expected.cpus + lent, expected.gpus, expected.memory, expected.slots, expected.custom)
     assert min((*expected.gpus, expected.memory, *dict(expected.custom).values())) >= 0, "overcommitted"

@@ -65,6 +65,9 @@ class WorkingAgent(AgentHost):
                 tenancy.is_halted = True
                 self._take_back(tenancy)
                 self._report_halted(tenancy)
+            case RunCommand() if effect.probe:
+                super().carry_out(effect)
+                self.later(lambda: self.event("on_probed", effect.request.id, True), self.net.judge.random.random())
             case RunCommand():
                 super().carry_out(effect)
                 self.later(lambda: self._say_and_exit(effect), self.net.judge.on_command_start(effect, self))
@@ -88,7 +91,7 @@ class WorkingAgent(AgentHost):
             self.event("on_worker_exited", worker, detail, tenancy.started if tenancy else 0, cause)
 
     def end_command(self, lease_id, code=0, cause=EndCause.RETURNED):
-        if order := self.commands.get(lease_id):
+        if (order := self.commands.get(lease_id)) and not order.probe:
             self.net.judge.on_command_end(order)
         super().end_command(lease_id, code, cause)
 
@@ -99,7 +102,8 @@ class WorkingAgent(AgentHost):
 
     def kill(self):
         for order in self.commands.values():
-            self.net.judge.on_command_end(order)
+            if not order.probe:
+                self.net.judge.on_command_end(order)
         self.commands.clear()
         for tenancy in self.tenancies.values():
             if tenancy.running and not tenancy.instance:
@@ -173,7 +177,7 @@ class PoolClient(Host):
 
     def submit(self, pool, name, seconds):
         self.futures[name] = Future()
-        pool.feeder.pending.append(Call(self.futures[name], BUNDLE, pickle.dumps((name, seconds)), pool.cost))
+        pool.inbox.append(Call(self.futures[name], BUNDLE, pickle.dumps((name, seconds)), pool.cost))
         self.apply(self.machine.wake(pool))
 
     def shut_down(self):

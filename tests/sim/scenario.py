@@ -13,6 +13,7 @@ from tests.sim.cluster import Cluster, check_ledger, request
 from tests.sim.hosts import PoolClient, RawClient, WorkingAgent
 from tests.sim.jobs import QUEUES, JobClient, random_terms
 from tests.sim.network import Network
+from tests.sim.services import add_elastic_pool, check_ordinals, service
 
 GENTLE = ["drain", "cordon", "uncordon", "uncordon", "join", "sigterm", "idle drain", "restart head"]
 HARSH = [*GENTLE, "deadline", "crash node", "crash worker", "break link", "break link", "partition", "kill client"]
@@ -33,6 +34,9 @@ REPEATABLE = (
     m.Dismiss,
     m.SeatNews,
     m.Located,
+    m.Readiness,
+    m.PoolTarget,
+    m.PoolReport,
 )
 SIZES = {"cpus": 2, "gpus": 1, "memory": 100, "slots": 3}
 SHAPES = [{}, {}, {"cpus": 2}, {"gpus": 0.6}, {"memory": 60}, {"cpus": 0}, {"strategy": "spread"}, {"strategy": "pack"}]
@@ -66,6 +70,7 @@ class Scenario(Cluster):
         self.raw = RawClient(net, "raw", "head")
         self.clients = [self._new_client(number) for number in range(random.randint(1, 2))]
         net.cannot_pickle = lambda: random.random() < 0.15
+        self.has_service = random.random() < 0.4
         self.handles = []
         if random.random() < 0.6:
             # It holds only a slot, so that it never keeps other work out for ever.
@@ -93,6 +98,8 @@ class Scenario(Cluster):
     # Safety, at every step
 
     def check(self):
+        for known in self.head.machine.services.services.values():
+            check_ordinals(known)
         for agent in self.agents.values():
             ledger = agent.machine.local.ledger
             if self._checked.get(agent) != ledger.version:
@@ -101,6 +108,8 @@ class Scenario(Cluster):
 
     def on_start(self, name, agent):
         self.net.note(agent.name, "starts", name)
+        if name.startswith("hook"):
+            return
         settings = self.pool_of[name]
         self.starts[name] += 1
         self.running[name] += 1
@@ -143,7 +152,21 @@ class Scenario(Cluster):
             shape = replace(wanted.shape, fenced=is_fenced)
             wanted = replace(wanted, shape=shape, infeasible_after_s=None, reuse_worker=not is_fenced)
             client.add_pool(PoolSettings(wanted, max_workers=random.randint(1, 4), retries=99, rerun=rerun))
+        if random.random() < 0.3:
+            shape = random.choice([{}, {"gpus": 0.6}, {"gpus": 1}])
+            add_elastic_pool(client, f"{client.address}.elastic", random.choice([0, 5]), random.random() < 0.7, **shape)
         return client
+
+    def _change_service(self):
+        """It takes only slots, which the healing adds enough of."""
+        random, roles = self.random, {"a": {"cpus": 0}, "b": {"cpus": 0, "memory": 1}}
+        rollout = {
+            "partition": random.choice([0, 0, 1]),
+            "surge": random.random() < 0.7,
+            "recovers_group": random.random() < 0.5,
+        }
+        spec = service(random.choice(["v1", "v2"]), random.randint(0, 2), roles, **rollout)
+        self.operator.send(m.Ask(0, m.ApplyService(spec)))
 
     def _add_work(self):
         random = self.random
@@ -159,6 +182,8 @@ class Scenario(Cluster):
         for handle in self.handles:
             for _ in range(random.randint(0, 3)):
                 self.net.soon(lambda handle=handle: handle.client.is_alive and handle.add(), random.random())
+        if self.has_service and random.random() < 0.3:
+            self._change_service()
         if random.random() < 0.6:
             self.jobs.add_job()
         elif random.random() < 0.1:
@@ -240,6 +265,8 @@ class Scenario(Cluster):
         self.net.note("HEAL")
         self.net.cut_off.clear()
         self.add("spare", **SIZES), self.add("spare2", **SIZES)
+        if self.has_service:
+            self.add("roomy", **SIZES | {"slots": 20})
         for client in self.clients:
             if client.is_alive:
                 client.shut_down()
@@ -247,7 +274,12 @@ class Scenario(Cluster):
         self.run(1)
         while self.net.now < until and not all(f.done() for h in self._live_handles() for f in h.futures.values()):
             self.run(2)
+        while (unsettled := self._unsettled_service()) and self.net.now < until:
+            self.run(2)
+        assert not unsettled, unsettled
         while self._unfinished() and self.net.now < until:
+            if self.head.machine.services.services:
+                self.operator.send(m.Ask(0, m.ChangeService("web", deletes=True)))
             if "actor" in self.head.machine.actors.live and not self.raw.open:
                 self.operator.send(m.Ask(0, m.StopActor("actor")))
             self.run(2)
@@ -255,6 +287,14 @@ class Scenario(Cluster):
             for id, (wanted, _) in list(self.raw.open.items()):
                 if wanted.shape.node:
                     self.raw.cancel(id)
+
+    def _unsettled_service(self):
+        services = self.head.machine.services
+        if not self.head.is_alive or (known := services.services.get("web")) is None:
+            return not self.head.is_alive
+        info = services.info(known, self.net.now)
+        processes = sum(bool(order.probe) for _, order in self.ranks())
+        return (info.state, processes) != ("ready", 2 * info.replicas) and info
 
     def _live_handles(self):
         return [handle for handle in self.handles if handle.client.is_alive]
@@ -267,7 +307,7 @@ class Scenario(Cluster):
             if client.is_alive and client.closed < len(client.pools)
         ]
         left += self.jobs.unfinished(head.board) + ["the head is down"] * (not self.head.is_alive)
-        left += [f"{id} lives on" for id in head.actors.live]
+        left += [f"{id} lives on" for id in (*head.actors.live, *head.services.services)]
         left += [f"{id} has no reply" for id in self.raw.open]
         for agent in self.agents.values():
             if agent.is_alive and (agent.leases or agent.machine.cluster.tickets):

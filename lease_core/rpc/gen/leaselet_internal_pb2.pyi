@@ -166,6 +166,16 @@ class Message(_message.Message):
     LIST_ACTORS_FIELD_NUMBER: _builtins.int
     STOP_ACTOR_FIELD_NUMBER: _builtins.int
     ACTOR_LIST_FIELD_NUMBER: _builtins.int
+    APPLY_SERVICE_FIELD_NUMBER: _builtins.int
+    CHANGE_SERVICE_FIELD_NUMBER: _builtins.int
+    WATCH_SERVICE_FIELD_NUMBER: _builtins.int
+    SERVICE_LIST_FIELD_NUMBER: _builtins.int
+    READINESS_FIELD_NUMBER: _builtins.int
+    POOL_REPORT_FIELD_NUMBER: _builtins.int
+    POOL_TARGET_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    WAKE_FIELD_NUMBER: _builtins.int
+    WOKEN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def calls(self) -> Global___Calls: ...
     @_builtins.property
@@ -346,6 +356,26 @@ class Message(_message.Message):
     def stop_actor(self) -> Global___StopActor: ...
     @_builtins.property
     def actor_list(self) -> Global___ActorList: ...
+    @_builtins.property
+    def apply_service(self) -> Global___ApplyService: ...
+    @_builtins.property
+    def change_service(self) -> Global___ChangeService: ...
+    @_builtins.property
+    def watch_service(self) -> Global___WatchService: ...
+    @_builtins.property
+    def service_list(self) -> Global___ServiceList: ...
+    @_builtins.property
+    def readiness(self) -> Global___Readiness: ...
+    @_builtins.property
+    def pool_report(self) -> Global___PoolReport: ...
+    @_builtins.property
+    def pool_target(self) -> Global___PoolTarget: ...
+    @_builtins.property
+    def pause(self) -> Global___Pause: ...
+    @_builtins.property
+    def wake(self) -> Global___Wake: ...
+    @_builtins.property
+    def woken(self) -> Global___Woken: ...
     def __init__(
         self,
         *,
@@ -439,12 +469,22 @@ class Message(_message.Message):
         list_actors: Global___ListActors | None = ...,
         stop_actor: Global___StopActor | None = ...,
         actor_list: Global___ActorList | None = ...,
+        apply_service: Global___ApplyService | None = ...,
+        change_service: Global___ChangeService | None = ...,
+        watch_service: Global___WatchService | None = ...,
+        service_list: Global___ServiceList | None = ...,
+        readiness: Global___Readiness | None = ...,
+        pool_report: Global___PoolReport | None = ...,
+        pool_target: Global___PoolTarget | None = ...,
+        pause: Global___Pause | None = ...,
+        wake: Global___Wake | None = ...,
+        woken: Global___Woken | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "want", b"want", "watch", b"watch", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "apply_service", b"apply_service", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "change_service", b"change_service", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "pause", b"pause", "peers", b"peers", "poll", b"poll", "pool_report", b"pool_report", "pool_target", b"pool_target", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "readiness", b"readiness", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "service_list", b"service_list", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "wake", b"wake", "want", b"want", "watch", b"watch", "watch_service", b"watch_service", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw", "woken", b"woken"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "peers", b"peers", "poll", b"poll", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "want", b"want", "watch", b"watch", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ack", b"ack", "actor_calls", b"actor_calls", "actor_list", b"actor_list", "answer", b"answer", "apply_service", b"apply_service", "ask", b"ask", "attach", b"attach", "cached", b"cached", "calls", b"calls", "cancel", b"cancel", "cancel_job", b"cancel_job", "change_service", b"change_service", "claim", b"claim", "claimed", b"claimed", "commit", b"commit", "contended", b"contended", "cordon", b"cordon", "create_actor", b"create_actor", "delete_queue", b"delete_queue", "dismiss", b"dismiss", "done", b"done", "drain", b"drain", "durably", b"durably", "ended", b"ended", "explanation", b"explanation", "failed", b"failed", "forget", b"forget", "forward", b"forward", "goodbye", b"goodbye", "granted", b"granted", "heard", b"heard", "hello", b"hello", "hold", b"hold", "input", b"input", "input_taken", b"input_taken", "job_list", b"job_list", "kind", b"kind", "lacking", b"lacking", "launch", b"launch", "lease_list", b"lease_list", "list_actors", b"list_actors", "list_jobs", b"list_jobs", "list_leases", b"list_leases", "list_nodes", b"list_nodes", "list_queues", b"list_queues", "locate", b"locate", "located", b"located", "log_page", b"log_page", "move_list", b"move_list", "node_list", b"node_list", "output", b"output", "pause", b"pause", "peers", b"peers", "poll", b"poll", "pool_report", b"pool_report", "pool_target", b"pool_target", "prepared", b"prepared", "preview_drain", b"preview_drain", "queue_list", b"queue_list", "read_logs", b"read_logs", "readiness", b"readiness", "recall", b"recall", "refused", b"refused", "register", b"register", "registered", b"registered", "rejected", b"rejected", "renew", b"renew", "renewed", b"renewed", "report", b"report", "request", b"request", "resize", b"resize", "results", b"results", "resumed", b"resumed", "retire", b"retire", "retry_job", b"retry_job", "return_lease", b"return_lease", "revoked", b"revoked", "rules", b"rules", "seat", b"seat", "seat_news", b"seat_news", "service_list", b"service_list", "set_queue", b"set_queue", "shortcut", b"shortcut", "signal", b"signal", "status", b"status", "stop", b"stop", "stop_actor", b"stop_actor", "stored", b"stored", "submit_job", b"submit_job", "take_back", b"take_back", "taken_back", b"taken_back", "uncordon", b"uncordon", "wait_job", b"wait_job", "wake", b"wake", "want", b"want", "watch", b"watch", "watch_service", b"watch_service", "welcome", b"welcome", "why", b"why", "withdraw", b"withdraw", "woken", b"woken"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "resumed", "ack", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "heard", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation", "durably", "rules", "launch", "prepared", "commit", "stop", "report", "stored", "attach", "input", "input_taken", "signal", "resize", "preview_drain", "move_list", "set_queue", "delete_queue", "list_queues", "queue_list", "submit_job", "list_jobs", "wait_job", "cancel_job", "retry_job", "job_list", "read_logs", "log_page", "hold", "cached", "locate", "located", "forget", "want", "lacking", "watch", "actor_calls", "seat", "seat_news", "dismiss", "create_actor", "list_actors", "stop_actor", "actor_list"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["calls", "results", "take_back", "taken_back", "output", "hello", "welcome", "register", "registered", "goodbye", "refused", "shortcut", "resumed", "ack", "request", "cancel", "forward", "withdraw", "granted", "failed", "rejected", "claim", "claimed", "renew", "renewed", "return_lease", "revoked", "ended", "retire", "recall", "status", "poll", "peers", "contended", "heard", "ask", "answer", "done", "drain", "cordon", "uncordon", "list_nodes", "node_list", "list_leases", "lease_list", "why", "explanation", "durably", "rules", "launch", "prepared", "commit", "stop", "report", "stored", "attach", "input", "input_taken", "signal", "resize", "preview_drain", "move_list", "set_queue", "delete_queue", "list_queues", "queue_list", "submit_job", "list_jobs", "wait_job", "cancel_job", "retry_job", "job_list", "read_logs", "log_page", "hold", "cached", "locate", "located", "forget", "want", "lacking", "watch", "actor_calls", "seat", "seat_news", "dismiss", "create_actor", "list_actors", "stop_actor", "actor_list", "apply_service", "change_service", "watch_service", "service_list", "readiness", "pool_report", "pool_target", "pause", "wake", "woken"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -731,6 +771,7 @@ class LeaseInfo(_message.Message):
     AGE_S_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     IS_BLOCKED_FIELD_NUMBER: _builtins.int
+    IS_PAUSED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     state: _builtins.str
     node: _builtins.str
@@ -738,6 +779,7 @@ class LeaseInfo(_message.Message):
     age_s: _builtins.float
     parent: _builtins.str
     is_blocked: _builtins.bool
+    is_paused: _builtins.bool
     @_builtins.property
     def account(self) -> Global___Account: ...
     @_builtins.property
@@ -757,10 +799,11 @@ class LeaseInfo(_message.Message):
         age_s: _builtins.float = ...,
         parent: _builtins.str = ...,
         is_blocked: _builtins.bool = ...,
+        is_paused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "age_s", b"age_s", "gpu_ids", b"gpu_ids", "id", b"id", "is_blocked", b"is_blocked", "kind", b"kind", "node", b"node", "parent", b"parent", "shape", b"shape", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "age_s", b"age_s", "gpu_ids", b"gpu_ids", "id", b"id", "is_blocked", b"is_blocked", "is_paused", b"is_paused", "kind", b"kind", "node", b"node", "parent", b"parent", "shape", b"shape", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2144,6 +2187,8 @@ class Launch(_message.Message):
     NODE_RANK_FIELD_NUMBER: _builtins.int
     WORLD_SIZE_FIELD_NUMBER: _builtins.int
     FOLLOWERS_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     number: _builtins.int
     array_index: _builtins.int
@@ -2151,12 +2196,15 @@ class Launch(_message.Message):
     count: _builtins.int
     node_rank: _builtins.int
     world_size: _builtins.int
+    port: _builtins.int
     @_builtins.property
     def request(self) -> Global___LeaseRequest: ...
     @_builtins.property
     def command(self) -> Global___Command: ...
     @_builtins.property
     def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Follower]: ...
+    @_builtins.property
+    def probe(self) -> Global___Probe: ...
     def __init__(
         self,
         *,
@@ -2170,10 +2218,12 @@ class Launch(_message.Message):
         node_rank: _builtins.int = ...,
         world_size: _builtins.int = ...,
         followers: _abc.Iterable[Global___Follower] | None = ...,
+        probe: Global___Probe | None = ...,
+        port: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "probe", b"probe", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "count", b"count", "first_rank", b"first_rank", "followers", b"followers", "job_id", b"job_id", "node_rank", b"node_rank", "number", b"number", "request", b"request", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "array_index", b"array_index", "command", b"command", "count", b"count", "first_rank", b"first_rank", "followers", b"followers", "job_id", b"job_id", "node_rank", b"node_rank", "number", b"number", "port", b"port", "probe", b"probe", "request", b"request", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__array_index: _TypeAlias = _typing.Literal["array_index"]  # noqa: Y015
     _WhichOneofArgType__array_index: _TypeAlias = _typing.Literal["_array_index", b"_array_index"]  # noqa: Y015
@@ -2208,23 +2258,47 @@ Global___Prepared: _TypeAlias = Prepared  # noqa: Y015
 class Commit(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VariablesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ATTEMPT_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
+    VARIABLES_FIELD_NUMBER: _builtins.int
     attempt: _builtins.str
     host: _builtins.str
     @_builtins.property
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def variables(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(
         self,
         *,
         attempt: _builtins.str = ...,
         host: _builtins.str = ...,
         ports: _abc.Iterable[_builtins.int] | None = ...,
+        variables: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "host", b"host", "ports", b"ports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "host", b"host", "ports", b"ports", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -3766,3 +3840,461 @@ class ActorList(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ActorList: _TypeAlias = ActorList  # noqa: Y015
+
+@_typing.final
+class Probe(_message.Message):
+    """Services and elastic pools"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HTTP_FIELD_NUMBER: _builtins.int
+    TCP_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    http: _builtins.str
+    tcp: _builtins.bool
+    timeout_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        http: _builtins.str = ...,
+        tcp: _builtins.bool = ...,
+        timeout_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["http", b"http", "tcp", b"tcp", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Probe: _TypeAlias = Probe  # noqa: Y015
+
+@_typing.final
+class Role(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    PROBE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    replicas: _builtins.int
+    @_builtins.property
+    def command(self) -> Global___Command: ...
+    @_builtins.property
+    def request(self) -> Global___LeaseRequest: ...
+    @_builtins.property
+    def probe(self) -> Global___Probe: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        replicas: _builtins.int = ...,
+        command: Global___Command | None = ...,
+        request: Global___LeaseRequest | None = ...,
+        probe: Global___Probe | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "probe", b"probe", "request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "name", b"name", "probe", b"probe", "replicas", b"replicas", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Role: _TypeAlias = Role  # noqa: Y015
+
+@_typing.final
+class Template(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    revision: _builtins.str
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Role]: ...
+    def __init__(
+        self,
+        *,
+        revision: _builtins.str = ...,
+        roles: _abc.Iterable[Global___Role] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["revision", b"revision", "roles", b"roles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Template: _TypeAlias = Template  # noqa: Y015
+
+@_typing.final
+class ServiceSpec(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    MAX_UNAVAILABLE_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    SURGE_FIELD_NUMBER: _builtins.int
+    LINGER_S_FIELD_NUMBER: _builtins.int
+    RECOVERS_GROUP_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    replicas: _builtins.int
+    max_unavailable: _builtins.int
+    partition: _builtins.int
+    surge: _builtins.bool
+    linger_s: _builtins.float
+    recovers_group: _builtins.bool
+    @_builtins.property
+    def template(self) -> Global___Template: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        replicas: _builtins.int = ...,
+        template: Global___Template | None = ...,
+        max_unavailable: _builtins.int = ...,
+        partition: _builtins.int = ...,
+        surge: _builtins.bool = ...,
+        linger_s: _builtins.float = ...,
+        recovers_group: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["template", b"template"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["linger_s", b"linger_s", "max_unavailable", b"max_unavailable", "name", b"name", "partition", b"partition", "recovers_group", b"recovers_group", "replicas", b"replicas", "surge", b"surge", "template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServiceSpec: _TypeAlias = ServiceSpec  # noqa: Y015
+
+@_typing.final
+class ApplyService(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def spec(self) -> Global___ServiceSpec: ...
+    def __init__(
+        self,
+        *,
+        spec: Global___ServiceSpec | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApplyService: _TypeAlias = ApplyService  # noqa: Y015
+
+@_typing.final
+class ChangeService(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    UNDOES_FIELD_NUMBER: _builtins.int
+    DELETES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    replicas: _builtins.int
+    undoes: _builtins.str
+    deletes: _builtins.bool
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        replicas: _builtins.int | None = ...,
+        undoes: _builtins.str = ...,
+        deletes: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "replicas", b"replicas"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "deletes", b"deletes", "name", b"name", "replicas", b"replicas", "undoes", b"undoes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replicas: _TypeAlias = _typing.Literal["replicas"]  # noqa: Y015
+    _WhichOneofArgType__replicas: _TypeAlias = _typing.Literal["_replicas", b"_replicas"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
+
+Global___ChangeService: _TypeAlias = ChangeService  # noqa: Y015
+
+@_typing.final
+class WatchService(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.str
+    timeout_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.str = ...,
+        timeout_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "timeout_s", b"timeout_s", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchService: _TypeAlias = WatchService  # noqa: Y015
+
+@_typing.final
+class Endpoint(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    IS_MAIN_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    address: _builtins.str
+    is_main: _builtins.bool
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        address: _builtins.str = ...,
+        is_main: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "is_main", b"is_main", "role", b"role"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+
+@_typing.final
+class MemberInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ORDINAL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    ENDPOINTS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    ordinal: _builtins.int
+    revision: _builtins.str
+    state: _builtins.str
+    reason: _builtins.str
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def endpoints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Endpoint]: ...
+    def __init__(
+        self,
+        *,
+        ordinal: _builtins.int = ...,
+        revision: _builtins.str = ...,
+        state: _builtins.str = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        endpoints: _abc.Iterable[Global___Endpoint] | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoints", b"endpoints", "nodes", b"nodes", "ordinal", b"ordinal", "reason", b"reason", "revision", b"revision", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemberInfo: _TypeAlias = MemberInfo  # noqa: Y015
+
+@_typing.final
+class ServiceInfo(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    replicas: _builtins.int
+    revision: _builtins.str
+    state: _builtins.str
+    reason: _builtins.str
+    version: _builtins.str
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberInfo]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        replicas: _builtins.int = ...,
+        revision: _builtins.str = ...,
+        state: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        members: _abc.Iterable[Global___MemberInfo] | None = ...,
+        version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "name", b"name", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "state", b"state", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServiceInfo: _TypeAlias = ServiceInfo  # noqa: Y015
+
+@_typing.final
+class ServiceList(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def services(self) -> _containers.RepeatedCompositeFieldContainer[Global___ServiceInfo]: ...
+    def __init__(
+        self,
+        *,
+        services: _abc.Iterable[Global___ServiceInfo] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["services", b"services"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ServiceList: _TypeAlias = ServiceList  # noqa: Y015
+
+@_typing.final
+class Readiness(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    IS_READY_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    is_ready: _builtins.bool
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        is_ready: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_ready", b"is_ready", "lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Readiness: _TypeAlias = Readiness  # noqa: Y015
+
+@_typing.final
+class PoolReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    MIN_MEMBERS_FIELD_NUMBER: _builtins.int
+    MAX_MEMBERS_FIELD_NUMBER: _builtins.int
+    IS_CLOSED_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    remaining: _builtins.float
+    min_members: _builtins.int
+    max_members: _builtins.int
+    is_closed: _builtins.bool
+    @_builtins.property
+    def request(self) -> Global___LeaseRequest: ...
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        request: Global___LeaseRequest | None = ...,
+        remaining: _builtins.float = ...,
+        min_members: _builtins.int = ...,
+        max_members: _builtins.int = ...,
+        is_closed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_closed", b"is_closed", "max_members", b"max_members", "min_members", b"min_members", "pool", b"pool", "remaining", b"remaining", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolReport: _TypeAlias = PoolReport  # noqa: Y015
+
+@_typing.final
+class PoolTarget(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    members: _builtins.int
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        members: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolTarget: _TypeAlias = PoolTarget  # noqa: Y015
+
+@_typing.final
+class Pause(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pause: _TypeAlias = Pause  # noqa: Y015
+
+@_typing.final
+class Wake(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    IS_WANTED_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    is_wanted: _builtins.bool
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        is_wanted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_wanted", b"is_wanted", "lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wake: _TypeAlias = Wake  # noqa: Y015
+
+@_typing.final
+class Woken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Woken: _TypeAlias = Woken  # noqa: Y015

@@ -1,0 +1,1 @@
+"""Services: groups of commands that are kept running, and replaced in turn."""

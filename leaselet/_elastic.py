@@ -1,0 +1,183 @@
+"""Elastic pools: members of one class, as many as the work that is left deserves."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+from lease_core.calls import member
+from lease_core.errors import LeaseRevoked
+from lease_core.leases import LeaseKind
+from lease_core.messages import PoolReport
+from lease_core.names import unknown
+from lease_core.quantities import check_count, check_number, parse_duration
+from leaselet import _at_exit
+from leaselet._arguments import is_future
+from leaselet._blocking import blocked, new_future
+from leaselet._inputs import ship
+from leaselet._options import check_options
+from leaselet._session import Session
+from leaselet._submitter import Submitter, setup_error
+from leaselet.dispatch import elastic
+from leaselet.dispatch.calls import Call
+from leaselet.dispatch.pool import PoolSettings
+
+_numbers = itertools.count(1)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolMemberRecord:
+    lease_id: str
+    node: str
+    gpu_ids: tuple[str, ...]
+    #: `starting`, `running`, `suspending`, `suspended` or `resuming`.
+    state: str
+
+
+class ElasticPool:
+    """Comes from `Client.elastic_pool`. A context manager."""
+
+    def __init__(
+        self,
+        session: Session,
+        kind: type,
+        args: Iterable[Any],
+        estimate: float,
+        min_members: int,
+        max_members: int | None,
+        hold_time: float | str,
+        given: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(kind, type):
+            raise TypeError(f"an elastic pool needs a class, not {kind!r}")
+        suspends, resumes = (callable(getattr(kind, name, None)) for name in ("suspend", "resume"))
+        if suspends != resumes:
+            raise TypeError(f"{kind.__name__} needs both suspend() and resume(), or neither")
+        least, hold_s = check_count("min_members", min_members, most=2**31), parse_duration("hold_time", hold_time)
+        most = 0 if max_members is None else check_count("max_members", max_members, least=max(1, least), most=2**31)
+        options, remaining = check_options(given, LeaseKind.MEMBER), check_number("estimate", estimate)
+        if not options.request.shape.demand.gpus and not options.request.shape.demand.cpus:
+            raise ValueError("an elastic pool's members need GPUs or CPUs, as those are what pools split")
+        options = ship(session, options)
+        #: For `Client.why`.
+        self.id: str = f"pool-{session.id}.{next(_numbers)}"
+        request = replace(options.request_for(session, self.id), id=self.id)
+        settings = PoolSettings(request, options.env, retries=options.retries, rerun=options.rerun)
+        self._kind, self._session, self._client = kind, session, session.client()
+        self._lock, self._is_closed, self._closed = threading.RLock(), False, threading.Event()
+        report = PoolReport(self.id, request, remaining, least, most)
+        pool = self._pool = elastic.ElasticPool(session.router, settings, report, hold_s, setup_error, self._on_closed)
+        self._submitter = Submitter(session, pool, options, (member.make, (kind, *args)))
+        pool.hooks = elastic.Hooks(*(self._prepare(name, (), {}) for name in ("", *["suspend", "resume"] * suspends)))
+        session.post(partial(session.router.adopt, pool))
+        session.post(partial(session.router.head_line.report, pool))
+        _at_exit.register(_at_exit.Stage.FINISH_WORK, self.close)
+
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Runs the method on any free member."""
+        call = self._submitter.prepare(member.call, (self._checked(method), *args), kwargs)
+        with self._lock:
+            self._check_open()
+            return self._submitter.enqueue(call)
+
+    def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> Future[list[Any]]:
+        """Runs it on every member, ahead of any later call, and gives their results.
+
+        The latest for each method is run again before a new or resumed member takes calls.
+        """
+        args = tuple(value.result() if is_future(value) else value for value in args)
+        kwargs = {name: value.result() if is_future(value) else value for name, value in kwargs.items()}
+        call, future = self._prepare(self._checked(method), args, kwargs), new_future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            self._check_open()
+            self._pool.inbox.append(elastic.Broadcast(method, call, partial(_gather, future)))
+        self._session.wake(self._pool)
+        return future
+
+    def report(self, done: float, total: float) -> None:
+        """From the first report of a round on, its estimate no longer counts."""
+        total = check_number("total", total)
+        if isinstance(done, bool) or math.isnan(done):
+            raise ValueError(f"done must be a number, not {done!r}")
+        self._session.post(partial(self._pool.set_remaining, float(min(max(total - done, 0), total))))
+
+    def new_round(self, estimate: float) -> None:
+        self._session.post(partial(self._pool.set_remaining, check_number("estimate", estimate)))
+
+    def members(self) -> list[PoolMemberRecord]:
+        return [
+            PoolMemberRecord(
+                lease_id=id, node=one.lane.grant.node, gpu_ids=one.lane.grant.gpu_ids, state=one.state.value
+            )
+            for id, one in self._pool.members.copy().items()
+        ]
+
+    def close(self) -> None:
+        """Takes no more calls, and returns once those submitted have ended and the members are gone."""
+        with self._lock:
+            self._is_closed = True
+        self._post(lambda: self._pool.shut_down(False, time.monotonic()))
+        if not self._session.settler.is_current_thread:
+            with blocked():
+                self._closed.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._post(partial(self._pool.abort, partial(LeaseRevoked, "the pool was interrupted"), cancels=True))
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ElasticPool {self.id} of {self._kind.__name__}>"
+
+    def _post(self, command: Callable[[], None]) -> None:
+        self._session.post(command)
+        self._session.post(partial(self._session.router.wake, self._pool))
+
+    def _on_closed(self) -> None:
+        _at_exit.unregister(self.close)
+        self._client = None
+        self._closed.set()
+
+    def _checked(self, method: str) -> str:
+        if not isinstance(method, str):
+            raise TypeError(f"give the method's name, not {method!r}")
+        if not callable(getattr(self._kind, method, None)):
+            raise ValueError(unknown("method", method, (name for name in dir(self._kind) if not name.startswith("_"))))
+        return method
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("the pool was closed")
+        if broken := self._pool.broken or self._session.closed:
+            raise broken()
+
+    def _prepare(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        call = self._submitter.prepare(member.call, (method, *args), kwargs)
+        # A future here has failed, and raises.
+        return call if isinstance(call, Call) else call.result()
+
+
+def _gather(whole: Future[list[Any]], parts: list[Future[Any]]) -> None:
+    """Runs on the one thread at a time that settles futures."""
+    left = [len(parts)]
+
+    def on_done(_: object) -> None:
+        left[0] -= 1
+        if left[0] <= 0:
+            reached = [part for part in parts if not isinstance(part.exception(), elastic.MemberLost)]
+            error = next((error for part in reached if (error := part.exception()) is not None), None)
+            whole.set_result([part.result() for part in reached]) if error is None else whole.set_exception(error)
+
+    for part in parts:
+        part.add_done_callback(on_done)
+    if not parts:
+        on_done(None)

@@ -1,0 +1,120 @@
+"""Commands about services."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.errors import LeaseletError
+from lease_core.messages import ApplyService, WatchService
+from lease_core.names import printable, some
+from leaselet.cli.common import json_option, with_cluster
+from leaselet.cli.tables import print_json, print_table
+
+if TYPE_CHECKING:
+    from leaselet._control import Control
+    from leaselet._service import Service, ServiceRecord
+
+_wait_option = click.option("--wait", is_flag=True, help="Until it is ready; exit 1 if it halts.")
+
+
+@click.command()
+@click.argument("file", type=click.Path())
+@_wait_option
+@with_cluster
+def apply(control: Control, file: str, wait: bool) -> None:
+    """Make a service from a TOML file, or roll it to what the file now says."""
+    from leaselet._service import Service, ask, record_of
+    from leaselet._service_file import read_service
+    from leaselet._transfers import Transfers
+
+    spec = read_service(file, lambda content: Transfers(control.security).store(control.heads(), content))
+    _follow(Service(control, spec.name), record_of(ask(control, ApplyService(spec))[0]), wait)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("name")
+@click.argument("replicas", type=int)
+@_wait_option
+@with_cluster
+def scale(control: Control, name: str, replicas: int, wait: bool) -> None:
+    """Set how many members a service has."""
+    service = _find(control, name)
+    _follow(service, service.scale(replicas), wait)
+
+
+@click.command()
+@click.argument("name")
+@_wait_option
+@with_cluster
+def undo(control: Control, name: str, wait: bool) -> None:
+    """Roll a service back to its previous revision."""
+    service = _find(control, name)
+    _follow(service, service.undo(), wait)
+
+
+@click.command()
+@click.argument("name")
+@with_cluster
+def delete(control: Control, name: str) -> None:
+    """Stop a service, and forget it and its logs."""
+    _find(control, name).delete()
+    click.echo(f"{name} is deleted.")
+
+
+@click.command()
+@click.argument("name", required=False)
+@json_option
+@with_cluster
+def services(control: Control, name: str | None, as_json: bool) -> None:
+    """List the services, or one service's members."""
+    from leaselet._service import ask, record_of
+
+    records = [_find(control, name).status()] if name else list(map(record_of, ask(control, WatchService())))
+    if as_json:
+        print_json(records)
+    elif name:
+        click.echo(_summary(records[0]))
+        rows = [
+            [f"{name}/{m.ordinal}", m.revision, m.state, some(m.nodes), ",".join(m.endpoints), m.reason]
+            for m in records[0].members
+        ]
+        print_table(["MEMBER", "REVISION", "STATE", "NODES", "ENDPOINTS", "REASON"], rows) if rows else None
+    elif records:
+        rows = [[s.name, s.state, f"{_ready(s)}/{s.replicas}", s.revision, s.reason] for s in records]
+        print_table(["NAME", "STATE", "READY", "REVISION", "REASON"], rows)
+    else:
+        click.echo("No services.")
+
+
+def _find(control: Control, name: str) -> Service:
+    from leaselet._service import Service
+
+    (service := Service(control, name)).status()
+    return service
+
+
+def _follow(service: Service, record: ServiceRecord, waits: bool) -> None:
+    shown = ""
+    while waits and record.state not in ("ready", "halted"):
+        try:
+            record = service.wait(timeout=2)
+        except TimeoutError:
+            record = service.status()
+            cause = next((f"; member {m.ordinal}: {m.reason}" for m in record.members if m.reason), "")
+            if shown != (shown := _summary(record) + printable(cause)):
+                click.echo(shown, err=True)
+    if waits and record.state == "halted":
+        raise LeaseletError(
+            f"{record.name} has halted: {record.reason}. See `leaselet logs {record.name}`, or `leaselet undo`"
+        )
+    click.echo(_summary(record))
+
+
+def _ready(record: ServiceRecord) -> int:
+    return sum(member.state == "ready" for member in record.members)
+
+
+def _summary(record: ServiceRecord) -> str:
+    return f"{record.name} is {record.state}: {_ready(record)} of {record.replicas} ready, revision {record.revision}"
