@@ -29,6 +29,10 @@ class Cells:
         self._due: dict[_Cell, None] = {}
         self._feed_at: Instant = 0.0
 
+    @property
+    def is_due(self) -> bool:
+        return bool(self._due)
+
     def join(self, name: str) -> None:
         cell = self._cell_of.get(name) or next((c for c in self._cells if len(c.members) <= limits.MAX_PEERS), None)
         if cell is None:

@@ -23,7 +23,7 @@ from cluster_mgr.services.office import Services
 from cluster_mgr.view import View
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.effects import CloseLink, Effect, Link, Send
+from lease_core.effects import CloseLink, Effect, Link, Pace, Send
 from lease_core.leases import Instant
 from lease_core.nodes import NodeState
 
@@ -63,6 +63,14 @@ class Coordinator:
             self._pools,
             now,
         )
+
+    @property
+    def pace(self) -> Pace:
+        if self._planner.is_behind:
+            return Pace.BEHIND
+        has_work = self.manager.tickets or self.board.live_count or self.actors.live or self.services.services
+        is_owing = self._registry.cells.is_due or self._contention.has_marks or self._desk.is_waiting or self._pools
+        return Pace.BUSY if has_work or is_owing else Pace.QUIET
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         return self._finish(self._handle(link, message, now), now)

@@ -73,6 +73,10 @@ class Desk:
         self._polls = 0
         self._relay = AskRelay()
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pending or self._held_orders)
+
     def on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
         if isinstance(message, ServiceAsk):
             return self._services.on_ask(asker, message, now)

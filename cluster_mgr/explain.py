@@ -98,7 +98,8 @@ def explain_barrier(group: Group, shares: Shares) -> str:
 def summarise_wait(group: Group, manager: ClusterLeaseManager) -> str:
     if impossible := explain_impossible(group, manager):
         return f"it cannot run yet: {impossible}"
-    if not layout.in_use(manager.view, group.shape):
+    view = manager.view
+    if not any(view.takes_grants(view.nodes[name]) for name in view.feasible(group.shape)):
         return "every node that fits it is out of use"
     return explain_barrier(group, manager.shares) or f"it waits for {wanted(group)}"
 

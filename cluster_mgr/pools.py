@@ -51,6 +51,9 @@ class Pools:
         # After a restart, nodes and pools must have had time to report, or members would be moved for nothing.
         self._plan_at = now + _SETTLE_S * bool(manager.view.nodes)
 
+    def __bool__(self) -> bool:
+        return bool(self._pools)
+
     def on_report(self, link: Link, report: m.PoolReport) -> None:
         if report.is_closed:
             self._pools.pop(report.pool, None)

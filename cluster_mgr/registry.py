@@ -110,7 +110,7 @@ class Registry:
             if record.mark_is_news or old.spec.incarnation != spec.incarnation:
                 reply = Registered(record.mark, record.message)
         self._gone.pop(spec.name, None)
-        self._records[spec.name] = _Record(now)
+        self._records[spec.name], self._touched[spec.name] = _Record(now), None
         node = self._view.add(spec, message.status.load, link)
         self._manager.shares.add_capacity(spec.total)
         self._view.set_copies(node, message.blobs, ())
@@ -123,11 +123,13 @@ class Registry:
 
     def on_status(self, node: NodeView, status: Status, now: Instant) -> list[Effect]:
         record, before = self._records[node.name], node.load
-        self._touched[node.name] = None
+        was = record.mark, record.message, record.mark_is_news, before.state
         record.heard_at, record.drain, record.polled = now, status.drain, status.poll
         if not record.mark_is_news or record.mark is status.mark:
             record.mark, record.mark_is_news = status.mark, False
             record.message = status.drain.message if status.drain else ""
+        if was != (record.mark, record.message, record.mark_is_news, status.load.state):
+            self._touched[node.name] = None
         for lease_id in status.ended:
             self._holdings.remove(node.name, lease_id)
         for info in status.leases:
@@ -135,7 +137,10 @@ class Registry:
         if status.load.state is NodeState.LEFT:
             return self._retire(node, NodeState.LEFT, now)
         self._manager.on_load(node, status.load, status.settled)
-        if node.load is not before:
+        # Peers cannot use a contended node, so they need not hear how full it is.
+        if node.load is not before and not (
+            before.contended and node.load.contended and before.state is node.load.state
+        ):
             self.cells.on_changed(node.name, urgent=node.load.state is not before.state)
         if node.load.state is not before.state:
             return [log("node state changed", node=node.name, state=node.load.state.value)]

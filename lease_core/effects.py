@@ -1,11 +1,22 @@
 """What state machines ask their shells to do. Each machine adds effects of its own to these."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 from lease_core.messages import Message
 
 # Names a link within one process.
 Link = str
+
+
+class Pace(Enum):
+    """How soon a machine wants its next pass."""
+
+    # It has no work, and keeps time only for heartbeats and the like.
+    QUIET = "quiet"
+    BUSY = "busy"
+    # Its last pass stopped early, to let messages in.
+    BEHIND = "behind"
 
 
 class Effect:

@@ -8,6 +8,7 @@ from typing import Any
 
 from lease_core.calls.context import running
 from lease_core.errors import Deadlock
+from leaselet._futures import plain_future
 
 
 def count_blocked(change: int) -> None:
@@ -78,4 +79,4 @@ def awaitable(future: Future[Any], loop: Any) -> Any:
 
 
 def new_future() -> Future[Any]:
-    return NestedFuture() if running.count_blocked else Future()
+    return NestedFuture() if running.count_blocked else plain_future()

@@ -90,10 +90,10 @@ class Lease:
         submitter = self._owner.submitter
         return submitter.enqueue(submitter.prepare(fn, args, kwargs))
 
-    def release(self) -> None:
-        """Kills what still runs under the lease, and returns once its resources are free."""
+    def release(self, wait: bool = True) -> None:
+        """Kills what still runs under the lease, and with `wait` returns only once its resources are free."""
         self._owner.release()
-        if not self._owner.session.settler.is_current_thread:
+        if wait and not self._owner.session.settler.is_current_thread:
             self._owner.ended.wait()
 
     def __enter__(self) -> Self:

@@ -20,6 +20,9 @@ from node_agent.shortcuts import Shortcuts
 _FROZEN_S = limits.RESUME_S + 4
 
 
+_NO_CLIENTS_S = 1.0
+
+
 class _Client:
     def __init__(self, host: Host) -> None:
         self.link, self.outbox = host.open_link()
@@ -69,7 +72,7 @@ class ClientLinks:
             for client in list(self._detached):
                 if now >= client.resume_by or now < thawed_at + limits.RESUME_S or _has_died(client.pid):
                     self._host.close_link(client.link, client.outbox)
-            await asyncio.sleep(TICK_S)
+            await asyncio.sleep(TICK_S if self._clients else _NO_CLIENTS_S)
 
     def _forget(self, session: str) -> None:
         client = self._clients.pop(session)

@@ -9,7 +9,7 @@ from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.view import View
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.effects import Effect, Link, Send, log
+from lease_core.effects import Effect, Link, Pace, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.leases import RECALLABLE, EndCause, Instant, RevokeCause
 from lease_core.names import some
@@ -85,6 +85,11 @@ class Node:
         if self._has_unreported and not self._has_left:
             return NodeState.DRAINING
         return NodeState.DRAINED if self._drain.reason is DrainReason.MAINTENANCE else NodeState.LEFT
+
+    @property
+    def pace(self) -> Pace:
+        has_work = self.local.ledger or self.cluster.tickets or self._foreman.spool or self._reporter.is_behind
+        return Pace.BUSY if has_work or self.state is NodeState.DRAINING else Pace.QUIET
 
     # Events
 

@@ -30,6 +30,10 @@ class Reporter:
         self._sent_at: Instant = 0.0
         self._stamp_at: Instant = 0.0
 
+    @property
+    def is_behind(self) -> bool:
+        return self.load is not self._sent
+
     def refresh(self, state: NodeState, contended: bool) -> NodeLoad:
         ledger, load = self._local.ledger, self.load
         if ledger.version != self._ledger_version or state is not load.state or contended != load.contended:
@@ -90,7 +94,8 @@ class Reporter:
         self._sent, self._sent_at, self._freed = self.load, now, self._local.ledger.freed
         stamp = now if now >= self._stamp_at else 0.0
         if stamp:
-            self._stamp_at = now + limits.HEARTBEAT_S
+            # A little early, or a slow tick that just missed it would make it half a second late.
+            self._stamp_at = now + 0.95 * limits.HEARTBEAT_S
         spec = self._spec
         return Status(spec.name, spec.incarnation, self.load, mark=mark, drain=drain, poll=self._poll, stamp=stamp)
 

@@ -27,6 +27,7 @@ class Warden:
     def __init__(self) -> None:
         self._groups = memory.MemoryGroups.claim()
         self._watches: dict[str, _Watch] = {}
+        self._has_watches = asyncio.Event()
         self._fence_at: Instant = 0.0
 
     def watch(self, worker: str, request: LeaseRequest, relay: Relay, processes: Tree) -> None:
@@ -35,6 +36,7 @@ class Warden:
         if not (limit_bytes or request.time_limit_s or request.shape.fenced):
             return
         watch = self._watches[worker] = _Watch(request, relay, processes)
+        self._has_watches.set()
         if request.shape.fenced:
             processes.fence(self._fence_at)
         if limit_bytes and self._groups and (pids := tree.descendants(processes.shim_pid)):
@@ -46,6 +48,7 @@ class Warden:
             processes.fence(self._fence_at)
         if request.shape.fenced or request.shape.demand.memory:
             self._watches[request.id] = _Watch(request, None, processes)
+            self._has_watches.set()
         return request.id in self._watches
 
     def extend_fences(self, until: Instant) -> None:
@@ -69,6 +72,9 @@ class Warden:
 
     async def patrol(self) -> None:
         while True:
+            if not self._watches:
+                self._has_watches.clear()
+                await self._has_watches.wait()
             await asyncio.sleep(TICK_S)
             for watch in list(self._watches.values()):
                 if watch.verdict is None and (verdict := self._inspect(watch)):

@@ -123,7 +123,7 @@ class Keeper:
 
     async def until_lapsed(self) -> None:
         while self.is_leader:  # noqa: ASYNC110
-            await asyncio.sleep(_WATCH_EVERY_S)
+            await asyncio.sleep(_WATCH_EVERY_S if self._store.is_shared else limits.HEAD_TERM_S)
 
     async def resign(self) -> None:
         """Spares a standby the wait."""

@@ -20,6 +20,10 @@ class Contention:
         self._membership = view.membership
         self._sweep_at: Instant = 0.0
 
+    @property
+    def has_marks(self) -> bool:
+        return bool(self._shapes)
+
     def on_joined(self, name: str) -> None:
         """An agent's mark lapses with its link."""
         self._marked.discard(name)

@@ -2,7 +2,8 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from cluster_mgr.view import NodeView, View
 from lease_core.jobs import Gang, Layout
@@ -13,10 +14,23 @@ Offer = tuple[NodeView, int]
 ALONE = Gang(1, 1)
 
 
-def with_room(view: View, shape: Shape) -> list[Offer]:
-    """The nodes that have room now, in the order of the shape's strategy."""
-    names = [shape.node] if shape.node else [name for _, name in view.candidates(shape).ranked]
-    return [(node, node.room.times(shape.demand)) for name in names if (node := view.available(shape, name))]
+def with_room(view: View, shape: Shape, preferred: str) -> Iterator[Offer]:
+    """The nodes that have room now: the preferred one, and then in the order of the shape's strategy."""
+    ranked = () if shape.node else (name for _, name in view.candidates(shape).ranked if name != preferred)
+    for name in chain([shape.node or preferred], ranked):
+        if node := view.available(shape, name):
+            yield node, node.room.times(shape.demand)
+
+
+def enough(gang: Gang, offers: Iterable[Offer]) -> list[Offer]:
+    """For a gang with no rank placed yet: stops at the offer after which no other could be chosen."""
+    taken, wanted = [], gang.minimum // gang.per_node
+    for offer in offers:
+        taken.append(offer)
+        wanted -= offer[1] >= gang.per_node
+        if offer[1] >= gang.size if gang.layout in (Layout.PACK, Layout.STRICT_PACK) else not wanted:
+            break
+    return taken
 
 
 def in_use(view: View, shape: Shape) -> list[NodeView]:
@@ -26,7 +40,9 @@ def in_use(view: View, shape: Shape) -> list[NodeView]:
 
 def could_ever_fit(view: View, shape: Shape, gang: Gang) -> bool:
     nodes = (view.nodes[name] for name in view.feasible(shape))
-    return bool(lay_out(gang, gang.minimum, [(node, node.spec.total.times(shape.demand)) for node in nodes]))
+    return bool(
+        lay_out(gang, gang.minimum, enough(gang, ((node, node.spec.total.times(shape.demand)) for node in nodes)))
+    )
 
 
 def bundle(gang: Gang) -> int:

@@ -13,6 +13,8 @@ from lease_core.effects import Effect
 from lease_core.leases import Instant
 
 _CLAIM_EVERY_S = 0.02
+# Keeps a pass to some milliseconds, so that heartbeats get in between.
+_LEASES_IN_A_PASS = 128
 
 
 class Planner:
@@ -25,6 +27,7 @@ class Planner:
         self.promises = Promises(manager, holdings, Victims(manager, holdings, gang_of), self._starter)
         self.reservation = Reservation(manager, self._starter)
         self._claim_at: Instant = 0.0
+        self.is_behind = False
 
     def held_for(self, name: str) -> tuple[str, ...]:
         claims = [(ticket, promise.nodes) for ticket, promise in self.promises.made.items()]
@@ -36,26 +39,33 @@ class Planner:
     def run(self, now: Instant) -> list[Effect]:
         manager, line = self._manager, self._manager.line
         may_claim = now >= self._claim_at and bool(self.promises.made or (line and self._holdings.revocable))
-        if not manager.is_due and not may_claim:
+        if not manager.is_due and not may_claim and not self.is_behind:
             return []
         if len(manager.shares.queues) > 1:
             manager.shares.divide(line.demand_by_queue())
-        holds = Plan(manager)
+        holds, self._starter.allowance = Plan(manager), _LEASES_IN_A_PASS
         effects = self.promises.keep(holds, now)
         promised = set(self.promises.made)
         effects += self.reservation.keep(holds, promised, now)
         effects += self._starter.serve([g for g in self._groups_with_room() if not g.is_backfill], now, promised)
+        # What follows is for when nothing more fits.
+        if self._starter.allowance <= 0:
+            return effects + self._end_pass(holds, now)
         self.reservation.choose(holds, promised)
         self.reservation.lift(holds)
         backfill = [group for group in self._groups_with_room() if group.is_backfill]
         if backfill and any(self._only_backfill_is_in_the_way(group, promised) for group in line.groups()):
             backfill = [group for group in backfill if not group.shape.demand.amounts()]
         effects += self._starter.serve(backfill, now, promised)
-        if may_claim:
+        if may_claim and self._starter.allowance > 0:
             self._claim_at = now + _CLAIM_EVERY_S
             effects += self.promises.make(holds, self.reservation, now)
+        return effects + self._end_pass(holds, now)
+
+    def _end_pass(self, holds: Plan, now: Instant) -> list[Effect]:
         holds.discard()
-        return effects + manager.end_pass(now)
+        self.is_behind = self._starter.allowance <= 0
+        return self._manager.end_pass(now)
 
     def _groups_with_room(self) -> list[Group]:
         line = self._manager.line

@@ -19,6 +19,8 @@ class Starter:
         self._view = manager.view
         # Tickets up to this number were waiting when a gang last started.
         self.overtaken_through = 0
+        # How many more leases this pass may place. A gang that has begun is finished regardless.
+        self.allowance = 0
 
     def serve(self, groups: list[Group], now: Instant, skipped: set[Ticket]) -> list[Effect]:
         """In fair order. A gang's minimum is one turn, and each rank above it another."""
@@ -26,8 +28,11 @@ class Starter:
         growing: dict[Ticket, Plan] = {}
 
         def take_turn(ticket: Ticket) -> bool:
+            if self.allowance <= 0 and ticket not in growing:
+                return False
             if ticket.sponsor is None:
                 effects.extend(placed := self.start(ticket, now))
+                self.allowance -= len(placed)
                 return bool(placed)
             plan = growing.pop(ticket, None) or Plan(self._manager)
             if self._grow(ticket, plan) and len(plan.allocated) < (ticket.gang or layout.ALONE).size:
@@ -62,7 +67,8 @@ class Starter:
         if gang.size == 1:
             nodes = [node] if (node := self._manager.placer.choose(request)) else []
         else:
-            offers = sorted(layout.with_room(self._view, request.shape), key=lambda o: o[0].name != request.prefer_node)
+            found = layout.with_room(self._view, request.shape, request.prefer_node)
+            offers = list(found) if plan.allocated else layout.enough(gang, found)
             nodes = layout.lay_out(gang, count, offers, (node for node, _ in plan.allocated))
         for node in nodes:
             plan.allocate(node, replace(request, id=rank_id(request.id, len(plan.allocated))))
@@ -87,6 +93,7 @@ class Starter:
     def _launch(self, ticket: Ticket, plan: Plan, now: Instant) -> list[Effect]:
         assert ticket.sponsor
         nodes = [node for node, _ in plan.allocated]
+        self.allowance -= len(nodes)
         if ticket.gang:
             self.overtaken_through = self._manager.tickets_made
             nodes = self._renumber(ticket, plan, nodes)
@@ -97,7 +104,8 @@ class Starter:
     def _renumber(self, ticket: Ticket, plan: Plan, nodes: list[NodeView]) -> list[NodeView]:
         """Each node's ranks follow one another, as `torchrun` has them."""
         places = {node: place for place, node in enumerate(dict.fromkeys(nodes))}
-        nodes = sorted(nodes, key=places.__getitem__)
+        if nodes == (nodes := sorted(nodes, key=places.__getitem__)):
+            return nodes
         plan.discard()
         for rank, node in enumerate(nodes):
             plan.allocate(node, replace(ticket.request, id=rank_id(ticket.id, rank)))

@@ -1,17 +1,28 @@
-"""Has glibc's malloc give back what a burst of payloads leaves behind. With another C library it does nothing."""
+"""Keeps a long-lived process's memory small, and its collections short."""
 
 import asyncio
 import ctypes
+import gc
 
 from lease_core import limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_TRIM_EVERY_S = 1.0
+_YOUNG_OBJECTS = 10_000
+_TRIM_EVERY_S = 2.0
 _libc = ctypes.CDLL(None)
 
 
+def spare_the_collector() -> None:
+    """What has been imported is never garbage, and a burst of messages is gone before it is worth a look."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, 10, 10)
+
+
 def keep_small(loop: asyncio.AbstractEventLoop) -> None:
-    """Call it before gRPC starts its threads. Not by the environment, which workers would inherit."""
+    """Has glibc's malloc give back what a burst of payloads leaves. Call it before gRPC starts its threads.
+
+    Not by the environment, which workers would inherit.
+    """
     if not hasattr(_libc, "malloc_trim"):
         return
     # Or each of gRPC's threads gets an arena that grows to its largest burst, and that no trim shrinks.

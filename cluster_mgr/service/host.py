@@ -12,7 +12,7 @@ import structlog
 
 from cluster_mgr.service.outbox import Outbox
 from lease_core.checks import check_message
-from lease_core.effects import CloseLink, Effect, Link, Log, Send
+from lease_core.effects import CloseLink, Effect, Link, Log, Pace, Send
 from lease_core.errors import LimitExceeded
 from lease_core.leases import Instant
 from lease_core.messages import Message
@@ -21,6 +21,8 @@ from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 # The finest grain of deadlines, and of lazy reports.
 TICK_S = 0.05
+# For a machine that has nothing to keep time for but heartbeats.
+_QUIET_TICK_S = 0.5
 
 
 Write = Callable[[Envelope], Awaitable[None]]
@@ -43,6 +45,8 @@ def read_messages(envelope: Envelope) -> list[Message]:
 
 
 class Machine(Protocol):
+    @property
+    def pace(self) -> Pace: ...
     def on_message(self, link: Link, message: Message, now: Instant) -> list[Effect]: ...
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]: ...
     def advance(self, now: Instant) -> list[Effect]: ...
@@ -56,6 +60,8 @@ class Host:
         self._log = structlog.get_logger().bind()
         self._link_numbers = itertools.count(1)
         self._pass_is_due = False
+        self._is_dozing = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def open_link(self, link: Link = "") -> tuple[Link, Outbox]:
         link = link or f"in {next(self._link_numbers)}"
@@ -94,9 +100,17 @@ class Host:
             raise TypeError(f"no way to carry out {effect!r}")
 
     async def tick(self) -> None:
-        while True:
-            self.apply(())
-            await asyncio.sleep(TICK_S)
+        try:
+            self._tick()
+            await self._loop.create_future()
+        finally:
+            assert self._timer
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._is_dozing = self._machine.pace is Pace.QUIET
+        self._timer = self._loop.call_later(_QUIET_TICK_S if self._is_dozing else TICK_S, self._tick)
+        self.apply(())
 
     async def exchange(self, message: Message) -> Message:
         """One message and its reply, on a link of their own. That is all a unary RPC is."""
@@ -144,3 +158,9 @@ class Host:
         self._pass_is_due = False
         for effect in self._machine.advance(time.monotonic()):
             self.carry_out(effect)
+        pace = self._machine.pace
+        if pace is Pace.BEHIND:
+            self.apply(())
+        if self._timer and self._is_dozing and pace is not Pace.QUIET:
+            self._timer.cancel()
+            self._is_dozing, self._timer = False, self._loop.call_later(TICK_S, self._tick)

@@ -38,6 +38,7 @@ def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     heap.keep_small(loop)
+    heap.spare_the_collector()
     code = 1
     try:
         loop.run_until_complete(main())
@@ -78,6 +79,13 @@ async def first_of(launch: Launch, *jobs: Coroutine[Any, Any, object]) -> None:
 
 async def _outlive(parent_pid: int) -> None:
     # Not PDEATHSIG, which fires when the thread that started this process ends.
+    # Polling is for kernels, and sandboxes, that have no descriptor for a process.
+    with contextlib.suppress(OSError, AttributeError):
+        ended, loop, fd = asyncio.Event(), asyncio.get_running_loop(), os.pidfd_open(parent_pid)
+        loop.add_reader(fd, ended.set)
+        if os.getppid() == parent_pid:
+            await ended.wait()
+        loop.remove_reader(fd)
     while os.getppid() == parent_pid:  # noqa: ASYNC110
         await asyncio.sleep(_PARENT_CHECK_S)
 

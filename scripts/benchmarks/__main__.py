@@ -1,22 +1,35 @@
-"""Runs every system in turn, several times, and prints the medians and Leaselet's ratios."""
+"""Runs every system in turn, several times, and prints the medians, their spread, and Leaselet's ratios."""
 
 import argparse
 import fcntl
-import json
 import os
 import platform
 import socket
 import statistics
 import struct
-import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
-from scripts.benchmarks import commands, recovery, systems
+from scripts.benchmarks import commands, recovery, results, scale
+from scripts.benchmarks.results import Result
+from scripts.benchmarks.systems import SYSTEMS
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # Figure, its heading, whether more is better, and how many times better than Ray Leaselet must be.
-_ROWS = [("calls_per_s", "Throughput, calls/s", True, 10), ("round_trip_us", "Round trip, µs", False, 3)]
+_AGAINST_RAY = [
+    ("calls_per_s", "Empty calls a second", True, 15),
+    ("round_trip_us", "A call's round trip, µs", False, 4),
+    ("actor_calls_per_s", "Actor calls a second", True, 5),
+    ("actor_round_trip_us", "An actor call's round trip, µs", False, round(1 / 0.7, 2)),
+    ("new_actor_ms", "A new actor's first result, ms", False, 20),
+    ("leases_per_s", "Leases a second, one at a time", True, 2),
+    ("many_leases_per_s", "Leases a second, 100 in flight", True, 8),
+    ("start_s", "Start to first result, s", False, 4),
+    ("idle_mib", "Idle memory, MiB", False, 3),
+    ("echoes_per_s", "1 MiB echoes a second", True, 1),
+]
+_PARTS = ["calls", "commands", "recovery", *scale.PARTS]
 
 
 def bring_up_loopback() -> None:
@@ -24,61 +37,68 @@ def bring_up_loopback() -> None:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def measure(name: str, workers: int) -> dict[str, float]:
-    env = {key: value for key, value in os.environ.items() if not key.startswith("LEASELET_")}
-    command = [sys.executable, systems.__file__, name, str(workers)]
-    done = subprocess.run(command, env=env | {"RAY_USAGE_STATS_ENABLED": "0"}, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{name} failed:\n{done.stderr}")
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
-
-
-def report(runs: dict[str, list[dict[str, float]]]) -> bool:
-    """Says whether every target that could be checked holds."""
-    all_hold = True
-    for figure, heading, more_is_better, target in _ROWS:
-        print(f"\n{heading:<22}{'median':>9}  {'range':<20}Leaselet is better by")
-        medians = {name: statistics.median(run[figure] for run in done) for name, done in runs.items()}
+def compare(rounds: int, workers: int, peers: list[str]) -> list[Result]:
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["Leaselet", *peers]}
+    # By turns, so that a noisy spell on the machine falls on all of them.
+    for _ in range(rounds):
         for name, done in runs.items():
-            spread = f"{min(run[figure] for run in done):,.0f} to {max(run[figure] for run in done):,.0f}"
-            ratio = (medians["Leaselet"] / medians[name]) ** (1 if more_is_better else -1)
-            verdict = "" if name == "Leaselet" else f"{ratio:.1f} x"
-            if name == "Ray":
-                all_hold &= ratio >= target
-                verdict += f"  (target {target} x: {'met' if ratio >= target else 'MISSED'})"
-            print(f"  {name:<20}{medians[name]:>9,.0f}  {spread:<20}{verdict}".rstrip())
-    return all_hold
+            done.append(results.in_a_process("overheads", name, workers))
+
+    def figures(key: str) -> dict[str, list[float]]:
+        return {name: [run[key] for run in done] for name, done in runs.items() if key in done[0]}
+
+    def ratio(key: str, what: str, more_is_better: bool, least: float, peer: str) -> Result:
+        ours, theirs, power = figures(key)["Leaselet"], figures(key)[peer], 1 if more_is_better else -1
+        each = [(a / b) ** power for a, b in zip(ours, theirs, strict=True)]
+        median = (statistics.median(ours) / statistics.median(theirs)) ** power
+        return Result(
+            f"{what}, against {peer}", each, "x", least, figures=figures(key) if peer == "Ray" else {}, median=median
+        )
+
+    found = [ratio(*row, "Ray") for row in _AGAINST_RAY if "Ray" in runs]
+    if "ProcessPoolExecutor" in runs:
+        found.append(ratio("calls_per_s", "Empty calls a second", True, 3, "ProcessPoolExecutor"))
+    short, mixed = figures("short_calls_percent"), figures("mixed_percent")
+    return [
+        *found,
+        Result("Calls of 1 ms, as a share of bare processes", short["Leaselet"], "%", least=85, figures=short),
+        Result("Mixed lengths, over a scheduler with no overhead", mixed["Leaselet"], "%", most=10, figures=mixed),
+    ]
 
 
 def main() -> None:
-    peers = [name for name in systems.SYSTEMS if name != "Leaselet"]
+    peers = [name for name in SYSTEMS if name != "Leaselet"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
-    parser.add_argument("--only", choices=["calls", "commands", "recovery"])
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where to write the results")
+    parser.add_argument("--plot", type=Path, help="an image of the ratios to Ray")
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or arguments.workers < 1:
+    rounds, workers = arguments.rounds, arguments.workers
+    if rounds < 1 or workers < 1:
         parser.error("--rounds and --workers must be 1 or more")
     bring_up_loopback()
-    all_hold = arguments.only not in (None, "calls") or compare(arguments)
-    all_hold &= arguments.only not in (None, "commands") or commands.report(arguments.rounds, arguments.workers)
-    all_hold &= arguments.only not in (None, "recovery") or recovery.report(arguments.rounds)
-    sys.exit(0 if all_hold else 1)
-
-
-def compare(arguments: argparse.Namespace) -> bool:
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ["Leaselet", *arguments.peers]}
-    # By turns, so that a noisy spell on the machine falls on all of them.
-    for number in range(arguments.rounds):
-        print(f"Round {number + 1} of {arguments.rounds} ...", file=sys.stderr)
-        for name, done in runs.items():
-            done.append(measure(name, arguments.workers))
-    versions = ", ".join(f"{package} {version(package)}" for package in ("ray", "dask", "grpcio"))
-    cores = len(os.sched_getaffinity(0))
-    print(f"\nEmpty calls through submit, on {arguments.workers} workers and {cores} cores ({platform.machine()}).")
-    print(f"Python {platform.python_version()}, {versions}.")
-    return report(runs)
+    for name in [name for name in os.environ if name.startswith("LEASELET_")]:
+        del os.environ[name]
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    about = {"cores": len(os.sched_getaffinity(0)), "workers": workers, "python": platform.python_version()}
+    about |= {package: version(package) for package in ("ray", "dask", "hyperqueue", "grpcio")}
+    print(", ".join(f"{name} {value}" for name, value in about.items()), flush=True)
+    parts = {
+        "calls": lambda: compare(rounds, workers, arguments.peers),
+        "commands": lambda: commands.measure(rounds, workers),
+        "recovery": lambda: recovery.measure(rounds),
+    }
+    found: list[Result] = []
+    for part in arguments.only:
+        print(flush=True)
+        results.show(latest := parts[part]() if part in parts else scale.PARTS[part](rounds))
+        results.save(arguments.json, found := found + latest, about)
+    if arguments.plot:
+        results.plot(arguments.plot, found)
+    sys.exit(0 if all(result.holds for result in found) else 1)
 
 
 main()

@@ -1,6 +1,6 @@
 """Arrays of commands beside HyperQueue and xargs, and how closely queues get their weights."""
 
-import statistics
+import json
 import subprocess
 import sys
 import tempfile
@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import leaselet
+from scripts.benchmarks.results import Result, in_a_process
 
 _ITEMS, _WARM_UP = 2000, 100
 _LARGE_ARRAY = 100_000
@@ -79,30 +80,23 @@ def cpu_time_ratio() -> float:
         return heavy / light
 
 
-def report(rounds: int, workers: int) -> bool:
+def measure(rounds: int, workers: int) -> list[Result]:
     rates: dict[str, list[float]] = {name: [] for name in SYSTEMS}
     for _ in range(rounds):
         for name, done in rates.items():
-            ran = subprocess.run([sys.executable, __file__, name, str(workers)], capture_output=True, text=True)
-            if ran.returncode:
-                sys.exit(f"{name} failed:\n{ran.stderr}")
-            done.append(float(ran.stdout.splitlines()[-1]))
-    medians = {name: statistics.median(done) for name, done in rates.items()}
-    print(f"\n{f'{_ITEMS:,} /bin/true, a second':<26}{'median':>7}  {'range':<20}Leaselet is better by")
-    for name, done in rates.items():
-        ratio = "" if name == "Leaselet" else f"{medians['Leaselet'] / medians[name]:.2f} x"
-        print(f"  {name:<24}{medians[name]:>7,.0f}  {f'{min(done):,.0f} to {max(done):,.0f}':<20}{ratio}".rstrip())
-    slowest_s = max(acceptance_s() for _ in range(rounds))
-    worst = max((cpu_time_ratio() for _ in range(rounds)), key=lambda ratio: abs(ratio - 3))
-    checks = {
-        "At least as fast as HyperQueue": medians["Leaselet"] >= medians["HyperQueue"],
-        f"An array of {_LARGE_ARRAY:,} is accepted in {1000 * slowest_s:.0f} ms at worst (target 1 s)": slowest_s < 1,
-        f"Queues weighted 3:1 get CPU time {worst:.3f}:1 at worst (target within 5%)": abs(worst / 3 - 1) <= 0.05,
-    }
-    for words, holds in checks.items():
-        print(f"{words}: {'met' if holds else 'MISSED'}")
-    return all(checks.values())
+            done.append(in_a_process("commands", name, workers)["rate"])
+    ratios = [ours / theirs for ours, theirs in zip(rates["Leaselet"], rates["HyperQueue"], strict=True)]
+    return [
+        Result(f"{_ITEMS:,} /bin/true, a second, against HyperQueue", ratios, "x", least=1, figures=rates),
+        Result(f"Accepting an array of {_LARGE_ARRAY:,}", [acceptance_s() for _ in range(rounds)], "s", most=1),
+        Result(
+            "Queues weighted 3:1: CPU time, off that by",
+            [100 * abs(cpu_time_ratio() / 3 - 1) for _ in range(rounds)],
+            "%",
+            most=5,
+        ),
+    ]
 
 
 if __name__ == "__main__":
-    print(SYSTEMS[sys.argv[1]](int(sys.argv[2])))
+    print(json.dumps({"rate": SYSTEMS[sys.argv[1]](int(sys.argv[2]))}))

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import leaselet
+from scripts.benchmarks.results import Result
 from tests.postgres import Postgres, find_programs
 from tests.processes import Gate, cli, reserved_address, wait_for
 
@@ -87,15 +88,13 @@ MEASURES: dict[str, tuple[Callable[[], float], float]] = {
 }
 
 
-def report(rounds: int) -> bool:
-    all_hold = True
-    print(f"\n{'Recovery, s':<36}{'best':>6}{'worst':>7}")
-    for name, (measure, most_s) in MEASURES.items():
-        if measure is _standby_s and not (find_programs() and Path("/proc/self/uid_map").read_text().split()[2] != "1"):
-            print(f"  {name:<34}not measured: it needs PostgreSQL's server, and root to leave root in a namespace")
+def measure(rounds: int) -> list[Result]:
+    """Each is judged by its worst round."""
+    found = []
+    for name, (once, most_s) in MEASURES.items():
+        if once is _standby_s and not (find_programs() and Path("/proc/self/uid_map").read_text().split()[2] != "1"):
+            print(f"{name}: not measured. It needs PostgreSQL's server, and root to leave root in a namespace")
             continue
-        times = [measure() for _ in range(rounds)]
-        all_hold &= max(times) <= most_s
-        verdict = "met" if max(times) <= most_s else "MISSED"
-        print(f"  {name:<34}{min(times):>6.1f}{max(times):>7.1f}  (target {most_s}: {verdict})", flush=True)
-    return all_hold
+        times = [once() for _ in range(rounds)]
+        found.append(Result(f"{name}, at worst", times, "s", most=most_s, median=max(times)))
+    return found

@@ -1,42 +1,65 @@
-"""Measures one system, in a process of its own, and prints the figures as JSON."""
+"""Starts each system as its own manual would, and puts a common face on it."""
 
 import contextlib
-import json
-import statistics
-import sys
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
-_ROUND_TRIPS_S = 1.5
 
-
-def nothing() -> None:
-    pass
+class Idler:
+    def nothing(self) -> None:
+        pass
 
 
 @dataclass
 class System:
-    submit: Callable[[], Any]
-    get: Callable[[Any], object]
+    # Given a function, it gives what submits a call of it.
+    remote: Callable[[Callable[..., Any]], Callable[..., Any]]
+    get: Callable[[Any], Any]
     get_all: Callable[[list[Any]], object]
-    # Enough for a second or more of work.
+    # Enough empty calls for a second or more of work.
     calls: int
+    # Gives what calls a new actor, and what stops it.
+    actor: Callable[[], tuple[Callable[[], Any], Callable[[], object]]] | None = None
+    # Takes that many reservations together, and gives them back.
+    reserve: Callable[[int], None] | None = None
 
 
 def _executor(pool: Executor, calls: int) -> System:
-    return System(lambda: pool.submit(nothing), lambda f: f.result(), lambda fs: [f.result() for f in fs], calls)
+    return System(
+        lambda function: partial(pool.submit, function),
+        lambda f: f.result(),
+        lambda fs: [f.result() for f in fs],
+        calls,
+    )
 
 
 @contextlib.contextmanager
 def leaselet(workers: int) -> Iterator[System]:
     import leaselet
 
-    with leaselet.LocalCluster(cpus=workers) as cluster, cluster.client() as client, client.executor() as pool:
-        yield _executor(pool, 50_000)
+    with (
+        leaselet.LocalCluster(cpus=workers, slots=128) as cluster,
+        cluster.client() as client,
+        client.executor() as pool,
+    ):
+
+        def actor() -> tuple[Callable[[], Any], Callable[[], object]]:
+            # Ray's actors hold no CPU either.
+            handle = client.actor(Idler, cpus=0)
+            return handle.nothing, partial(client.stop_actor, handle)
+
+        def reserve(count: int) -> None:
+            leases = [future.result() for future in [client.request_lease(cpus=0.01) for _ in range(count)]]
+            for lease in leases:
+                lease.release(wait=lease is leases[-1])
+
+        system = _executor(pool, 50_000)
+        system.actor, system.reserve = actor, reserve
+        yield system
 
 
 @contextlib.contextmanager
@@ -55,9 +78,22 @@ def process_pool(workers: int) -> Iterator[System]:
 @contextlib.contextmanager
 def ray(workers: int) -> Iterator[System]:
     import ray
+    from ray.util import placement_group, remove_placement_group
+
+    def actor() -> tuple[Callable[[], Any], Callable[[], object]]:
+        handle = kind.remote()
+        return handle.nothing.remote, partial(ray.kill, handle)
+
+    def reserve(count: int) -> None:
+        groups = [placement_group([{"CPU": 0.01}]) for _ in range(count)]
+        for group in groups:
+            group.wait(60)
+        for group in groups:
+            remove_placement_group(group)
 
     with ray.init(address="local", num_cpus=workers, include_dashboard=False, _node_ip_address="127.0.0.1"):
-        yield System(ray.remote(nothing).remote, ray.get, ray.get, 10_000)
+        kind = ray.remote(num_cpus=0)(Idler)
+        yield System(lambda function: ray.remote(function).remote, ray.get, ray.get, 4000, actor, reserve)
 
 
 @contextlib.contextmanager
@@ -66,7 +102,9 @@ def dask(workers: int) -> Iterator[System]:
 
     settings = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(n_workers=workers, **settings) as cluster, Client(cluster) as client:
-        yield System(lambda: client.submit(nothing, pure=False), lambda f: f.result(), client.gather, 1500)
+        yield System(
+            lambda function: partial(client.submit, function, pure=False), lambda f: f.result(), client.gather, 700
+        )
 
 
 SYSTEMS = {
@@ -76,29 +114,3 @@ SYSTEMS = {
     "Dask": dask,
     "ProcessPoolExecutor": process_pool,
 }
-
-
-def calls_per_s(system: System, calls: int) -> float:
-    started = time.perf_counter()
-    system.get_all([system.submit() for _ in range(calls)])
-    return calls / (time.perf_counter() - started)
-
-
-def round_trip_us(system: System) -> float:
-    trips, until = [], time.perf_counter() + _ROUND_TRIPS_S
-    while (started := time.perf_counter()) < until:
-        system.get(system.submit())
-        trips.append(time.perf_counter() - started)
-    return statistics.median(trips) * 1e6
-
-
-def measure(name: str, workers: int) -> dict[str, float]:
-    with SYSTEMS[name](workers) as system:
-        # Starts every worker, and lets each system finish starting up.
-        calls_per_s(system, system.calls // 5)
-        round_trip_us(system)
-        return {"round_trip_us": round_trip_us(system), "calls_per_s": calls_per_s(system, system.calls)}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))

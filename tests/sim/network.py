@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from dataclasses import fields, is_dataclass
 
-from lease_core.effects import CloseLink, Log, Send
+from lease_core.effects import CloseLink, Log, Pace, Send
 from lease_core.leases import LeaseInfo, LeaseRequest
 from lease_core.messages import Heard, Status
 from lease_core.nodes import NodeLoad, NodeSpec
@@ -195,6 +195,8 @@ class Host:
         self._pass_is_due = False
         for effect in self.advance():
             self.carry_out(effect)
+        if getattr(self.machine, "pace", None) is Pace.BEHIND:
+            self.apply(())
 
     def _tick(self):
         self.apply(())
