@@ -42,7 +42,7 @@ class LocalLeaseManager:
         self.tombstones: Recent[str, EndCause] = Recent(limits.MAX_TOMBSTONES)
         self.waking: dict[Lease, None] = {}
         self._gpu_ids = gpu_ids
-        self._workers = WorkerPool(most_idle=max(16, 2 * total.cpus // UNIT))
+        self._workers = WorkerPool(most_idle=max(16, 2 * total.cpus // UNIT), most_fresh=total.slots)
         self._keeps_workers = True
         # Times at which to look at a lease. An entry that no longer applies is skipped.
         self._alarms: list[tuple[Instant, str]] = []

@@ -21,8 +21,10 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, most_idle: int) -> None:
+    def __init__(self, most_idle: int, most_fresh: int) -> None:
+        """Fresh workers have their own bound, since they share nearly all their memory with the template."""
         self._most_idle = most_idle
+        self._most_fresh = most_fresh
         self._workers: dict[str, _Worker] = {}
         self._idle_since: OrderedDict[str, Instant] = OrderedDict()
         self._idle_by_holder: dict[str, dict[str, None]] = {}
@@ -63,8 +65,11 @@ class WorkerPool:
             record.holder = lease.request.account.holder
         self._idle_since[lease.worker] = now
         self._idle_by_holder.setdefault(record.holder, {})[lease.worker] = None
-        if len(self._idle_since) > self._most_idle:
-            return self.stop(next(iter(self._idle_since)))
+        fresh = self._idle_by_holder.get(_FRESH, {})
+        if len(fresh) > self._most_fresh:
+            return self.stop(next(iter(fresh)))
+        if len(self._idle_since) - len(fresh) > self._most_idle:
+            return self.stop(next(worker for worker in self._idle_since if worker not in fresh))
         return []
 
     def discard(self, lease: Lease) -> list[Effect]:

@@ -59,11 +59,16 @@ def _converters(kind: type) -> tuple[_Convert, _Convert]:
     """For a dataclass: to the dict that protobuf builds a message from, and back from the message."""
     hints = typing.get_type_hints(kind)
     plan = [(field.name, *_field_plan(hints[field.name])) for field in dataclasses.fields(kind)]
+    # Most fields hold a zero or are empty, which protobuf takes for granted, and each that is set costs time.
+    writing = [
+        (name, to_wire, optional or dataclasses.is_dataclass(hints[name])) for name, to_wire, _, optional in plan
+    ]
 
     def encode(value: Any) -> dict[str, Any]:
         fields = {}
-        for name, to_wire, _, _ in plan:
-            if (item := getattr(value, name)) is not None:
+        for name, to_wire, is_always_sent in writing:
+            item = getattr(value, name)
+            if item or (is_always_sent and item is not None):
                 fields[name] = to_wire(item) if to_wire else item
         return fields
 

@@ -141,6 +141,7 @@ async def measure(cluster: leaselet.LocalCluster, count: int) -> dict[str, float
     leaving, staying = agents[:_DRAINED], agents[_DRAINED : 2 * _DRAINED]
     for agent in leaving:
         agent.holds_starts = True
+        agent.apply(agent.node.local.keep_workers(False))
         agent.give_back()
     await until(lambda: all([lease.state for lease in agent.node.local.ledger] == ["starting"] for agent in leaving))
     requeued = [lease.id for agent in leaving for lease in agent.node.local.ledger] if staying else []

@@ -6,7 +6,6 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 
 class Idler:
@@ -65,6 +64,8 @@ def leaselet(workers: int) -> Iterator[System]:
 @contextlib.contextmanager
 def leaselet_remote(workers: int) -> Iterator[System]:
     """A client that says it is on another machine, so that its calls travel by gRPC."""
+    from unittest import mock
+
     with mock.patch("lease_core.addresses.machine_id", return_value="elsewhere"), leaselet(workers) as system:
         yield system
 

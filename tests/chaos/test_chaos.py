@@ -9,11 +9,10 @@ import time
 from collections import Counter, defaultdict
 from random import Random
 
-import psutil
 import pytest
 
 import leaselet
-from lease_core import addresses
+from lease_core import addresses, limits
 from tests.processes import is_alive, processes_of, states, wait_for
 
 CPUS, GPUS = 3, 2
@@ -34,6 +33,7 @@ def call(path, number, cpus, seconds):
             context.node,
             cpus,
             ",".join(context.gpu_ids) or "-",
+            os.getpid(),
         ]
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         os.write(descriptor, " ".join(map(str, fields)).encode() + b"\n")
@@ -55,6 +55,8 @@ class Chaos:
         # For each node, the spans from when it was reported drained until just before its uncordon.
         self.drained_since, self.drained_spans = {}, defaultdict(list)
         self.processes = set()
+        # The pids of those that ran a call. One that ran none is kept warm for anyone.
+        self.workers = set()
         self.story = []
 
     def add_pool(self, cpus, **options):
@@ -114,7 +116,8 @@ class Chaos:
         """(call, attempt, node) -> [start, end or None, CPUs, GPU ids]."""
         runs = {}
         with open(self.path) as records:
-            for event, at, number, attempt, node, cpus, gpus in map(str.split, records):
+            for event, at, number, attempt, node, cpus, gpus, pid in map(str.split, records):
+                self.workers.add(int(pid))
                 key = int(number), int(attempt), node
                 if event == "start":
                     assert key not in runs, f"{key} started twice as one attempt"
@@ -163,14 +166,8 @@ def test_chaos(start, tmp_path, monkeypatch, seed, kills):
 
     wait_for(lambda: not chaos.operator.leases() and "draining" not in states(chaos.operator).values())
     assert all(node.free == node.total for node in chaos.operator.nodes() if node.state in ("alive", "drained"))
-    wait_for(lambda: not any(is_worker(process) for process in chaos.processes | set(processes_of(cluster))))
+    wait_for(lambda: not any(map(is_alive, chaos.workers)), timeout=limits.WORKER_IDLE_S / 2)
+    chaos.processes.update(processes_of(cluster))
     cluster.close()
     assert not any(map(is_alive, chaos.processes))
     assert not any('"exception"' in log.read_text() or "Traceback" in log.read_text() for log in tmp_path.glob("*.log"))
-
-
-def is_worker(process):
-    try:
-        return is_alive(process) and process.name() == "leaselet-worker"
-    except psutil.NoSuchProcess:
-        return False

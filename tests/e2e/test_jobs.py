@@ -102,9 +102,7 @@ def test_pty_gives_a_shell_a_terminal_of_the_right_size_and_puts_ours_back(run):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (31, 99))
     before, seen = termios.tcgetattr(theirs), bytearray()
-    program = run(
-        "run", "--pty", *sh("stty size </dev/tty; read x; echo got $x; sleep 600"), stdin=theirs, stdout=theirs
-    )
+    program = run("run", "--pty", *sh("stty size </dev/tty; read x; echo got $x; read x"), stdin=theirs, stdout=theirs)
     for expected, typed in ((b"31 99", b"hi\r"), (b"got hi", b"\x03")):
         while expected not in seen:
             seen += os.read(ours, 999)

@@ -257,3 +257,14 @@ def test_any_order_of_events_keeps_the_books_and_ends_empty(steps):
         local.end(lease, EndCause.RETURNED, 99)
         local.on_worker_exited(lease.worker, "was killed", 0)
     assert local.ledger.free == local.ledger.total
+
+
+@pytest.mark.parametrize(("used", "kept"), [(True, 16), (False, 30)])
+def test_more_workers_stay_warm_if_they_ran_nothing(used, kept):
+    local = Local(cpus=1, slots=30)
+    leases = [local.run(f"l{n}", cpus=0.01, holder="pool") for n in range(30)]
+    effects = []
+    for lease in leases:
+        local.end(lease, EndCause.RETURNED, 0)
+        effects += local.on_calls_halted(lease.worker, busy=False, used=used, now=0)
+    assert [e for e in effects if isinstance(e, StopWorker)] == [StopWorker(f"w{n + 1}") for n in range(30 - kept)]
