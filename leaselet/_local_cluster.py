@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import itertools
 import os
 import signal
@@ -12,7 +13,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
@@ -20,8 +21,10 @@ from lease_core.errors import ClusterUnavailable
 from lease_core.names import check_name, unknown
 from lease_core.quantities import check_count
 from leaselet import _home
-from leaselet._client import Client
 from leaselet._processes import Child, Launcher, node_sizes
+
+if TYPE_CHECKING:
+    from leaselet._client import Client
 
 _ORPHANS_TIMEOUT_S = 5.0
 
@@ -122,6 +125,8 @@ class LocalCluster:
             store_folder = folder or Path(tempfile.mkdtemp(prefix="leaselet-"))
             self.head = LocalHead(partial(self._launcher.start_head, store_folder, is_scratch=folder is None))
             self.nodes += [self._start_node(self._next_name(), sizes) for _ in range(count)]
+            # It brings gRPC, which is slow to import, so that is done while the processes start.
+            importlib.import_module("leaselet._client")
             for child in self._launcher.children:
                 child.wait_until_ready()
         except BaseException:
@@ -135,6 +140,8 @@ class LocalCluster:
 
     def client(self) -> Client:
         """A new connection, which closes with the cluster."""
+        from leaselet._client import Client
+
         self._check_open()
         client = Client(self.address, self._launcher.token)
         self._clients.add(client)

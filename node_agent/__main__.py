@@ -1,5 +1,10 @@
 """Runs an agent. `leaselet agent` and `LocalCluster` start it."""
 
+if __name__ == "__main__":
+    from lease_core.booting import hasten_imports
+
+    hasten_imports()
+
 import asyncio
 import os
 import re

@@ -1,5 +1,10 @@
 """Runs the head. `leaselet head` and `LocalCluster` start it."""
 
+if __name__ == "__main__":
+    from lease_core.booting import hasten_imports
+
+    hasten_imports()
+
 import asyncio
 import os
 import shutil

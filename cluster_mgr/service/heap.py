@@ -16,6 +16,7 @@ def spare_the_collector() -> None:
     """What has been imported is never garbage, and a burst of messages is gone before it is worth a look."""
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS, 10, 10)
+    gc.enable()
 
 
 def keep_small(loop: asyncio.AbstractEventLoop) -> None:

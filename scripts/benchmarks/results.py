@@ -1,6 +1,7 @@
 """One measured figure with its target, and how a run's are printed, saved and plotted."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -51,10 +52,11 @@ def plot(path: Path, results: list[Result]) -> None:
 
     ratios = [result for result in reversed(results) if result.what.endswith("against Ray")]
     figure = Figure((8, 4), layout="constrained")
-    axes, names = figure.subplots(), [result.what.removesuffix(", against Ray") for result in ratios]
+    axes, names = figure.subplots(), [re.sub(r"(, (µs|ms|s|MiB))?, against Ray", "", result.what) for result in ratios]
     medians = [result.median or 0 for result in ratios]
-    bars = axes.barh(names, medians, color=["#4a90c4" if result.holds else "#d98452" for result in ratios])
-    axes.bar_label(bars, fmt="%.1f", label_type="edge", padding=-24, color="white")
+    axes.barh(names, medians, color=["#4a90c4" if result.holds else "#d98452" for result in ratios])
+    for name, median in zip(names, medians, strict=True):
+        axes.text(0.21, name, f"{median:.3g}", color="white", verticalalignment="center")
     axes.scatter([result.least for result in ratios], names, marker="|", s=300, color="black", label="target")
     axes.set(xscale="log", xlim=(0.2, 2 * max(medians)), xlabel="Times better than Ray (orange: short of the target)")
     axes.xaxis.set_major_formatter("{x:g}")
