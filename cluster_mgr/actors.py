@@ -1,7 +1,9 @@
 """Every actor: where it lives, where its state is while it moves, and who is to be told."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr.asks import Asker
 from cluster_mgr.blobs import BlobIndex

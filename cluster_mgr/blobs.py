@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from random import Random
 
 from cluster_mgr.view import NodeView, View
@@ -15,8 +14,7 @@ _SOURCES_OFFERED = 3
 _SWEEP_EVERY_S = 0.5
 
 
-@dataclass(frozen=True, slots=True)
-class DeleteBlob(Effect):
+class DeleteBlob(Effect, frozen=True):
     blob_id: str
 
 

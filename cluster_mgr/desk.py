@@ -1,7 +1,9 @@
 """Answers the questions and orders that reach the head, or passes them to the node concerned."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cluster_mgr.actors import ActorAsk, Actors
 from cluster_mgr.asks import Asker, AskRelay

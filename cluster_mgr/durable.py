@@ -63,15 +63,13 @@ class UnreadableRow(Exception):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Save(Effect):
+class Save(Effect, frozen=True):
     name: str
     # None forgets the node.
     node: StoredNode | None
 
 
-@dataclass(frozen=True, slots=True)
-class SaveRow(Effect):
+class SaveRow(Effect, frozen=True):
     table: Table
     name: str
     # None deletes the row; a job's or a service's takes its logs with it.
@@ -82,16 +80,14 @@ def save_row(table: Table, name: str, row: object | None) -> SaveRow:
     return SaveRow(table, name, None if row is None else msgspec.json.encode(row).decode())
 
 
-@dataclass(frozen=True, slots=True)
-class SaveLog(Effect):
+class SaveLog(Effect, frozen=True):
     """A chunk that is stored already is ignored."""
 
     job_id: str
     chunk: LogChunk
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerWhenSaved(Effect):
+class AnswerWhenSaved(Effect, frozen=True):
     """Sent once every save before it is durable. If one fails, the asker gets a refusal instead."""
 
     asker: Asker
@@ -100,16 +96,14 @@ class AnswerWhenSaved(Effect):
     undo: Message | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SendWhenSaved(Effect):
+class SendWhenSaved(Effect, frozen=True):
     """Sent, in order, once every save before it is durable, however long that takes."""
 
     link: Link
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class AnswerWithLogs(Effect):
+class AnswerWithLogs(Effect, frozen=True):
     """Read after every save before it."""
 
     asker: Asker

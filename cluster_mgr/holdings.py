@@ -1,7 +1,9 @@
 """The head's copy of the nodes' ledgers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cluster_mgr.planning.shares import Shares
 from lease_core.leases import GRANTED, Account, Instant, LeaseInfo

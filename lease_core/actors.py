@@ -1,8 +1,10 @@
 """Actors: objects that live in a worker, and move with their state."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
+from lease_core.bounds import Count
 from lease_core.labels import Pairs
 from lease_core.leases import LeaseRequest
 from lease_core.resources import Demand
@@ -16,8 +18,7 @@ class ActorState(StrEnum):
     DEAD = "dead"
 
 
-@dataclass(frozen=True, slots=True)
-class ActorSpec:
+class ActorSpec(Struct, frozen=True):
     id: str
     # With one, it outlives the client that made it.
     name: str
@@ -28,11 +29,10 @@ class ActorSpec:
     recipe: str
     pins: tuple[str, ...] = ()
     env: Pairs = ()
-    restarts: int = 0
+    restarts: Count = 0
 
 
-@dataclass(frozen=True, slots=True)
-class ActorInfo:
+class ActorInfo(Struct, frozen=True):
     id: str
     state: ActorState
     reason: str = ""
@@ -40,11 +40,11 @@ class ActorInfo:
     class_name: str = ""
     methods: tuple[str, ...] = ()
     user: str = ""
-    demand: Demand = Demand()  # noqa: RUF009
+    demand: Demand = Demand()
     rerun: bool = True
     # Each began it afresh from its constructor.
-    crashes: int = 0
-    moves: int = 0
+    crashes: Count = 0
+    moves: Count = 0
     lease_id: str = ""
     node: str = ""
     address: str = ""

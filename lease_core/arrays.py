@@ -1,31 +1,31 @@
 """The indexes of an array job, as ranges: `0-99`, `1,3,10-20:5`, `0-99%10`."""
 
 import re
-from dataclasses import dataclass
 from itertools import pairwise
 
+from msgspec import Struct
+
 from lease_core import limits
+from lease_core.bounds import Count
 from lease_core.errors import LimitExceeded
 
 _SPAN = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", re.ASCII)
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    first: int
-    count: int
-    step: int = 1
+class Span(Struct, frozen=True):
+    first: Count
+    count: Count
+    step: Count = 1
 
     @property
     def last(self) -> int:
         return self.first + (self.count - 1) * self.step
 
 
-@dataclass(frozen=True, slots=True)
-class Array:
+class Array(Struct, frozen=True):
     spans: tuple[Span, ...]
     # How many items may run at once. 0: any number.
-    most_at_once: int = 0
+    most_at_once: Count = 0
 
     def __len__(self) -> int:
         return sum(span.count for span in self.spans)

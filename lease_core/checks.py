@@ -1,5 +1,6 @@
 """Checks what arrives on a link before any state machine sees it. Raises as the checks in `names` do."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -8,19 +9,22 @@ from lease_core import messages as m
 from lease_core.errors import LimitExceeded
 from lease_core.jobs import JobSpec, Layout, signal_name
 from lease_core.labels import check_labels, check_selectors
-from lease_core.leases import Account, LeaseKind, LeaseRequest
+from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape
 from lease_core.names import check_name, check_text
 from lease_core.nodes import NodeSpec
 from lease_core.quantities import check_count
 from lease_core.resources import BUILT_IN, UNIT, Demand
 from lease_core.services import ServiceSpec
 
+# The commonest of those that have nothing to check.
+_HARMLESS = frozenset({m.Calls, m.Ack, m.Claim, m.Return, m.Heard})
+
 
 def check_message(message: m.Message) -> None:
     """The codec has already seen to it that each duration is finite and not negative."""
+    if type(message) in _HARMLESS:
+        return
     match message:
-        case m.Calls() | m.Ack():
-            pass
         case m.Request() | m.Forward():
             _check_request(message.request)
         case m.Cancel() | m.Withdraw():
@@ -126,14 +130,22 @@ def _check_request(request: LeaseRequest, is_command: bool = False) -> None:
     check_name("lease_id", request.id)
     if (request.kind is LeaseKind.COMMAND) != is_command:
         raise ValueError("commands, and nothing else, are submitted as jobs")
-    check_terms(request.account)
-    check_selectors(dict(request.shape.selectors))
-    _check_demand(request.shape.demand)
-    for name in filter(None, (request.shape.node, request.prefer_node)):
-        check_name("node", name)
-    for text in (request.account.user, request.account.owner, request.account.holder, request.shape.python):
+    _check_wish(request.shape, request.account)
+    if request.prefer_node:
+        check_name("node", request.prefer_node)
+    if request.inputs:
+        check_blob_ids(request.inputs)
+
+
+@functools.lru_cache(maxsize=256)
+def _check_wish(shape: Shape, account: Account) -> None:
+    check_terms(account)
+    check_selectors(dict(shape.selectors))
+    _check_demand(shape.demand)
+    if shape.node:
+        check_name("node", shape.node)
+    for text in (account.user, account.owner, account.holder, shape.python):
         check_text("a name in the request", text, limits.MAX_NAME_CHARS)
-    check_blob_ids(request.inputs)
 
 
 def check_blob_ids(blob_ids: Sequence[str]) -> None:

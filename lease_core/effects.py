@@ -1,7 +1,8 @@
 """What state machines ask their shells to do. Each machine adds effects of its own to these."""
 
-from dataclasses import dataclass
 from enum import Enum
+
+from msgspec import Struct
 
 from lease_core.messages import Message
 
@@ -19,25 +20,22 @@ class Pace(Enum):
     BEHIND = "behind"
 
 
-class Effect:
-    __slots__ = ()
+class Effect(Struct, frozen=True):
+    pass
 
 
-@dataclass(frozen=True, slots=True)
-class Send(Effect):
+class Send(Effect, frozen=True):
     """Lost if the link has closed; the machine hears of that in an event of its own."""
 
     link: Link
     message: Message
 
 
-@dataclass(frozen=True, slots=True)
-class CloseLink(Effect):
+class CloseLink(Effect, frozen=True):
     link: Link
 
 
-@dataclass(frozen=True, slots=True)
-class Log(Effect):
+class Log(Effect, frozen=True):
     event: str
     fields: dict[str, object]
 

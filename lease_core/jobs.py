@@ -1,11 +1,13 @@
 """Jobs: commands that the head sees through, alone, as a gang, or as an array."""
 
 import signal
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 from lease_core import limits
 from lease_core.arrays import Array
+from lease_core.bounds import Count, Seconds
 from lease_core.errors import LimitExceeded
 from lease_core.leases import LeaseRequest
 from lease_core.names import unknown
@@ -32,8 +34,7 @@ class JobState(StrEnum):
 ENDED = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
 
-@dataclass(frozen=True, slots=True)
-class Command:
+class Command(Struct, frozen=True):
     """In bytes, as a file's name need not be valid text."""
 
     argv: tuple[bytes, ...]
@@ -48,15 +49,14 @@ class Command:
     workdir: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Gang:
+class Gang(Struct, frozen=True):
     """Ranks that start together or not at all. Each has the same shape."""
 
-    size: int
-    minimum: int
+    size: Count
+    minimum: Count
     layout: Layout = Layout.PACK
     # With STRICT_SPREAD, how many ranks each node gets.
-    per_node: int = 1
+    per_node: Count = 1
 
     @staticmethod
     def of(nodes: int, ranks: int, min_ranks: int, layout: Layout) -> "Gang | None":
@@ -84,8 +84,7 @@ class Gang:
         return Gang(size, min_ranks or size, Layout.STRICT_SPREAD, per_node)
 
 
-@dataclass(frozen=True, slots=True)
-class JobSpec:
+class JobSpec(Struct, frozen=True):
     # The submitter's own, so that a repeated submission joins the first.
     key: str
     name: str
@@ -95,26 +94,23 @@ class JobSpec:
     gang: Gang | None = None
     array: Array | None = None
     after: tuple[str, ...] = ()
-    retries: int = 3
+    retries: Count = 3
 
 
-@dataclass(frozen=True, slots=True)
-class RankInfo:
+class RankInfo(Struct, frozen=True):
     lease_id: str
     node: str
     address: str
 
 
-@dataclass(frozen=True, slots=True)
-class ItemCounts:
-    total: int
-    running: int
-    succeeded: int
-    failed: int
+class ItemCounts(Struct, frozen=True):
+    total: Count
+    running: Count
+    succeeded: Count
+    failed: Count
 
 
-@dataclass(frozen=True, slots=True)
-class JobInfo:
+class JobInfo(Struct, frozen=True):
     id: str
     name: str
     user: str
@@ -122,22 +118,21 @@ class JobInfo:
     argv: tuple[bytes, ...]
     state: JobState
     exit_code: int | None
-    attempts: int
+    attempts: Count
     nodes: tuple[str, ...]
     reason: str
-    age_s: float
+    age_s: Seconds
     items: ItemCounts | None = None
     # Of an attached job's running attempt.
     ranks: tuple[RankInfo, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class LogChunk:
-    item: int
-    attempt: int
-    rank: int
+class LogChunk(Struct, frozen=True):
+    item: Count
+    attempt: Count
+    rank: Count
     # How much that rank had printed before, on both streams. A jump shows what was rotated away.
-    offset: int
+    offset: Count
     stderr: bool
     payload: bytes
 

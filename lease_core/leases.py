@@ -1,9 +1,12 @@
 """Lease requests, and the states that a lease goes through."""
 
-from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from lease_core import limits
+from lease_core.bounds import Seconds
 from lease_core.labels import Pairs
 from lease_core.queues import DEFAULT_QUEUE
 from lease_core.resources import Demand
@@ -86,8 +89,7 @@ class EndCause(StrEnum):
 RECALLABLE = frozenset({LeaseKind.EXECUTOR, LeaseKind.MEMBER})
 
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+class Shape(Struct, frozen=True, cache_hash=True):
     """All that decides where a request can go, so that like requests are decided once."""
 
     demand: Demand
@@ -100,8 +102,7 @@ class Shape:
     fenced: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Account:
+class Account(Struct, frozen=True, cache_hash=True):
     """Who a lease counts against: a queue, a user, one of their clients, and an executor. And on what terms."""
 
     user: str
@@ -113,7 +114,7 @@ class Account:
     preemptible: bool | None = None
     best_effort: bool = False
     rerun: bool = True
-    grace_s: float = limits.GRACE_S
+    grace_s: Seconds = limits.GRACE_S
 
     @property
     def is_revocable(self) -> bool:
@@ -121,8 +122,7 @@ class Account:
         return self.best_effort or (self.rerun if self.preemptible is None else self.preemptible)
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseRequest:
+class LeaseRequest(Struct, frozen=True):
     id: str
     shape: Shape
     account: Account
@@ -132,17 +132,16 @@ class LeaseRequest:
     home: str = ""
     # Whether its worker may go on to the same holder's next lease.
     reuse_worker: bool = False
-    ttl_s: float = limits.LEASE_TTL_S
-    infeasible_after_s: float | None = limits.INFEASIBLE_AFTER_S
+    ttl_s: Seconds = limits.LEASE_TTL_S
+    infeasible_after_s: Seconds | None = limits.INFEASIBLE_AFTER_S
     inputs: tuple[str, ...] = ()
     # For each call, or each attempt of a command.
-    time_limit_s: float | None = None
+    time_limit_s: Seconds | None = None
     # The lease of the call that asks, if it is nested.
     parent: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseInfo:
+class LeaseInfo(Struct, frozen=True):
     id: str
     state: LeaseState
     node: str
@@ -151,7 +150,7 @@ class LeaseInfo:
     shape: Shape
     gpu_ids: tuple[str, ...]
     # Since the grant, or since the request if there is no grant yet.
-    age_s: float
+    age_s: Seconds
     parent: str = ""
     # It waits for nested work, and has lent its CPUs.
     is_blocked: bool = False

@@ -1,10 +1,9 @@
 """What travels on a link: an ordered stream between a client, an agent and the head."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from msgspec import Struct
 
 from lease_core.actors import ActorInfo, ActorSpec
+from lease_core.bounds import Count, Measure, Seconds
 from lease_core.errors import ErrorCode
 from lease_core.jobs import Command, JobInfo, JobSpec, LogChunk
 from lease_core.labels import Pairs
@@ -14,23 +13,26 @@ from lease_core.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
 from lease_core.services import Probe, ServiceInfo, ServiceSpec
 
 # Both ends of a link must have the same. Raise it with any change that an older end would misread.
-PROTOCOL = 2
+PROTOCOL = 3
+
+
+class Tagged(Struct, frozen=True, tag=True, array_like=True):
+    """Travels as its name and then its fields, in order. So a new field goes last, and has a default."""
+
 
 # Calls: between a client and the agent that granted its lease.
 
 
-@dataclass(frozen=True, slots=True)
-class Calls:
+class Calls(Tagged, frozen=True):
     """A batch, numbered from `first`. A count of 0 means that the payload goes on in the next."""
 
     lease_id: str
-    first: int
-    count: int
+    first: Count
+    count: Count
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Results:
+class Results(Tagged, frozen=True):
     """Whole result records, or a piece of a large one. Whole ones may come between the pieces."""
 
     lease_id: str
@@ -39,24 +41,21 @@ class Results:
     last: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class TakeBack:
+class TakeBack(Tagged, frozen=True):
     """Asks for the calls that have not started."""
 
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class TakenBack:
+class TakenBack(Tagged, frozen=True):
     """The calls numbered above `after`, up to `through`, did not start and never will."""
 
     lease_id: str
-    after: int
-    through: int
+    after: Count
+    through: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Tagged, frozen=True):
     """What a worker printed."""
 
     stderr: bool
@@ -66,31 +65,27 @@ class Output:
 # Opening and closing a link.
 
 
-@dataclass(frozen=True, slots=True)
-class Hello:
+class Hello(Tagged, frozen=True):
     """A client names its link, so that it can resume it after `received` of the agent's messages."""
 
-    protocol: int = PROTOCOL
+    protocol: Count = PROTOCOL
     machine: str = ""
     session: str = ""
     resumes: bool = False
-    received: int = 0
+    received: Count = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Resumed:
+class Resumed(Tagged, frozen=True):
     """An agent's first answer to a client, on each stream of a link."""
 
-    received: int
+    received: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Ack:
-    received: int
+class Ack(Tagged, frozen=True):
+    received: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Welcome:
+class Welcome(Tagged, frozen=True):
     """Addresses for a client. `head` may be several, with commas. An empty one is the one that it has just dialled."""
 
     head: str
@@ -98,42 +93,37 @@ class Welcome:
     agents: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Shortcut:
+class Shortcut(Tagged, frozen=True):
     """Comes with Resumed, for a client on the agent's machine: a Unix socket, and what to send first on it."""
 
     name: str
     ticket: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Register:
+class Register(Tagged, frozen=True):
     """An agent joins or rejoins, with its whole ledger."""
 
-    protocol: int
+    protocol: Count
     spec: NodeSpec
-    status: Status
+    status: "Status"
     # Commands that have ended, and whose Reports will follow.
     unreported: tuple[str, ...] = ()
-    seats: tuple[SeatNews, ...] = ()
+    seats: "tuple[SeatNews, ...]" = ()
     blobs: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Registered:
+class Registered(Tagged, frozen=True):
     """`mark` is set where the head knows better than the agent."""
 
     mark: Mark | None = None
     message: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Goodbye:
+class Goodbye(Tagged, frozen=True):
     """The link is not to be resumed. An exiting agent waits for the other end's, which shows that all was read."""
 
 
-@dataclass(frozen=True, slots=True)
-class Refused:
+class Refused(Tagged, frozen=True):
     code: ErrorCode
     message: str
 
@@ -141,123 +131,106 @@ class Refused:
 # Placement. Request and Cancel go to a cluster manager; Forward and Withdraw go from one to a node.
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Tagged, frozen=True):
     request: LeaseRequest
-    age_s: float = 0.0
+    age_s: Seconds = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Cancel:
+class Cancel(Tagged, frozen=True):
     """Only a `final` one leaves a tombstone; otherwise just the sender has stopped waiting."""
 
     lease_id: str
     final: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Forward:
+class Forward(Tagged, frozen=True):
     """Grant or reject: the node takes the request or hands it back, and never passes it on."""
 
     request: LeaseRequest
-    age_s: float = 0.0
+    age_s: Seconds = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Withdraw:
+class Withdraw(Tagged, frozen=True):
     lease_id: str
     final: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Granted:
+class Granted(Tagged, frozen=True):
     lease_id: str
     node: str
     address: str
     worker: str
     gpu_ids: tuple[str, ...]
-    ttl_s: float
+    ttl_s: Seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Failed:
+class Failed(Tagged, frozen=True):
     lease_id: str
     code: ErrorCode
     message: str
 
 
-@dataclass(frozen=True, slots=True)
-class Rejected:
+class Rejected(Tagged, frozen=True):
     lease_id: str
 
 
 # Holding a lease.
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Tagged, frozen=True):
     """Ties the lease to this link. `env` comes here, so that only the granting node sees it."""
 
     lease_id: str
     env: Pairs = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Claimed:
+class Claimed(Tagged, frozen=True):
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Renew:
+class Renew(Tagged, frozen=True):
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Renewed:
-    ttl_s: float
-    revoked: Revoked | None = None
+class Renewed(Tagged, frozen=True):
+    ttl_s: Seconds
+    revoked: "Revoked | None" = None
 
 
-@dataclass(frozen=True, slots=True)
-class Return:
+class Return(Tagged, frozen=True):
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Revoked:
+class Revoked(Tagged, frozen=True):
     lease_id: str
     cause: RevokeCause
-    deadline_s: float | None
+    deadline_s: Seconds | None
 
 
-@dataclass(frozen=True, slots=True)
-class Ended:
+class Ended(Tagged, frozen=True):
     """Follows the lease's last result. Unanswered calls above `last_started` never started."""
 
     lease_id: str
     cause: EndCause
     detail: str = ""
-    last_started: int = 0
+    last_started: Count = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Retire:
+class Retire(Tagged, frozen=True):
     """The executor has shut down, so its warm workers can go."""
 
     holder: str
 
 
-@dataclass(frozen=True, slots=True)
-class Recall:
+class Recall(Tagged, frozen=True):
     lease_id: str
-    deadline_s: float | None = None
+    deadline_s: Seconds | None = None
 
 
 # Nodes' state.
 
 
-@dataclass(frozen=True, slots=True)
-class Status:
+class Status(Tagged, frozen=True):
     """A node's load, which already counts the forwarded requests named in `settled`.
 
     To the head it is also the heartbeat, and carries what has changed in the ledger.
@@ -271,38 +244,33 @@ class Status:
     ended: tuple[str, ...] = ()
     mark: Mark = Mark.NONE
     drain: DrainProgress | None = None
-    poll: int = 0
+    poll: Count = 0
     # The node's own clock, for the head to echo. 0 asks for no echo.
-    stamp: float = 0.0
+    stamp: Seconds = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Heard:
-    stamp: float
+class Heard(Tagged, frozen=True):
+    stamp: Seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Poll:
+class Poll(Tagged, frozen=True):
     """Asks for a Status now, with this number in it."""
 
-    number: int = 0
+    number: Count = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Peers:
+class Peers(Tagged, frozen=True):
     """The peers that have changed, or all of them."""
 
     nodes: tuple[NodeInfo, ...]
     complete: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Contended:
+class Contended(Tagged, frozen=True):
     contended: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Rules:
+class Rules(Tagged, frozen=True):
     """What an agent may place without the head: only the head can count against a cap or a guarantee."""
 
     uncapped_queues: tuple[str, ...] = (DEFAULT_QUEUE,)
@@ -315,217 +283,191 @@ class Rules:
 # Commands: between the head and the nodes that run one attempt of a job.
 
 
-@dataclass(frozen=True, slots=True)
-class Follower:
+class Follower(Struct, frozen=True):
     """The first attempt of another item of the same array."""
 
     attempt: str
-    array_index: int
+    array_index: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(Tagged, frozen=True):
     """One node's ranks of the attempt `request.id`. A gang's are only prepared; a plain command starts."""
 
     request: LeaseRequest
     command: Command
     job_id: str
-    number: int
-    array_index: int | None = None
-    first_rank: int = 0
-    count: int = 1
-    node_rank: int = 0
+    number: Count
+    array_index: Count | None = None
+    first_rank: Count = 0
+    count: Count = 1
+    node_rank: Count = 0
     # 0 for a plain command.
-    world_size: int = 0
+    world_size: Count = 0
     # To run in turn in the same room, which spares short items a trip to the head each.
     followers: tuple[Follower, ...] = ()
     # Set for a service's process, which is prepared first, with this port if it is free.
     probe: Probe | None = None
-    port: int = 0
+    port: Count = 0
 
     def lease_ids(self) -> list[str]:
         return [rank_id(self.request.id, rank) for rank in range(self.first_rank, self.first_rank + self.count)]
 
 
-@dataclass(frozen=True, slots=True)
-class Prepared:
+class Prepared(Tagged, frozen=True):
     """Rank 0's node offers free ports. A node that cannot prepare reports its ranks as withdrawn instead."""
 
     attempt: str
-    ports: tuple[int, ...] = ()
+    ports: tuple[Count, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Commit:
+class Commit(Tagged, frozen=True):
     attempt: str
     host: str
-    ports: tuple[int, ...]
+    ports: tuple[Count, ...]
     variables: Pairs = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Readiness:
+class Readiness(Tagged, frozen=True):
     lease_id: str
     is_ready: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Tagged, frozen=True):
     """Its signal now, and the kill at the deadline."""
 
     lease_id: str
-    deadline_s: float
+    deadline_s: Seconds
 
 
-@dataclass(frozen=True, slots=True)
-class Logged:
+class Logged(Struct, frozen=True):
     lease_id: str
-    offset: int
+    offset: Count
     stderr: bool
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Exited:
+class Exited(Struct, frozen=True):
     """WITHDRAWN: it never started. REVOKED: it must run again, whatever its code. RETURNED: its code stands."""
 
     lease_id: str
     cause: EndCause
     code: int | None = None
     detail: str = ""
-    ran_s: float = 0.0
+    ran_s: Seconds = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
+class Report(Tagged, frozen=True):
     """The node keeps it, and repeats it to each new head, until it is Stored."""
 
-    number: int
+    number: Count
     logged: tuple[Logged, ...]
     exited: tuple[Exited, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    number: int
+class Stored(Tagged, frozen=True):
+    number: Count
 
 
 # Between `leaselet run` and the nodes. Output comes back as it does from workers.
 
 
-@dataclass(frozen=True, slots=True)
-class Attach:
+class Attach(Tagged, frozen=True):
     """Answered by Claimed once the command has started."""
 
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Input:
+class Input(Tagged, frozen=True):
     """An empty one closes the command's standard input. Each other is answered by InputTaken."""
 
     lease_id: str
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class InputTaken:
+class InputTaken(Tagged, frozen=True):
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Signal:
+class Signal(Tagged, frozen=True):
     lease_id: str
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class Resize:
+class Resize(Tagged, frozen=True):
     lease_id: str
-    rows: int
-    columns: int
+    rows: Count
+    columns: Count
 
 
 # Blobs. Their content goes by RPCs of its own, so that it holds up no link.
 
 
-@dataclass(frozen=True, slots=True)
-class Hold:
+class Hold(Tagged, frozen=True):
     """A client's references. They last as long as its link to the head."""
 
     added: tuple[str, ...]
     removed: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Cached:
+class Cached(Tagged, frozen=True):
     added: tuple[str, ...]
     removed: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Locate:
+class Locate(Tagged, frozen=True):
     blob_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Located:
+class Located(Tagged, frozen=True):
     blob_id: str
     # Of other nodes that have it.
     addresses: tuple[str, ...]
     is_kept: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Forget:
+class Forget(Tagged, frozen=True):
     blob_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Want:
+class Want(Tagged, frozen=True):
     """Asks a client to upload a large argument, or else to say that it is Lacking."""
 
     blob_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Lacking:
+class Lacking(Tagged, frozen=True):
     blob_id: str
 
 
 # Actors. Each place that one lives in is a seat, named by its lease.
 
 
-@dataclass(frozen=True, slots=True)
-class Watch:
+class Watch(Tagged, frozen=True):
     """Answered by an ActorList now, and at each change. One that `owns` it ends it by going."""
 
     actor_id: str
     owns: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class ActorCalls:
+class ActorCalls(Tagged, frozen=True):
     """Answered by Results under these numbers, or by Ended, whose `last_started` is one of them."""
 
     lease_id: str
-    numbers: tuple[int, ...]
+    numbers: tuple[Count, ...]
     payload: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class Seat:
+class Seat(Tagged, frozen=True):
     """Starts an actor under a granted lease: from its saved state if there is one, else by its constructor."""
 
     lease_id: str
     recipe: str
     saved: str
-    attempt: int
+    attempt: Count
     env: Pairs = ()
 
 
-@dataclass(frozen=True, slots=True)
-class SeatNews:
+class SeatNews(Tagged, frozen=True):
     """With `saved` or a `cause` it is the last. RETURNED: the actor could not be made, and never will be."""
 
     lease_id: str
@@ -536,256 +478,215 @@ class SeatNews:
     detail: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Dismiss:
+class Dismiss(Tagged, frozen=True):
     lease_id: str
 
 
 # Elastic pools.
 
 
-@dataclass(frozen=True, slots=True)
-class PoolReport:
+class PoolReport(Tagged, frozen=True):
     pool: str
     # For each member.
     request: LeaseRequest
-    remaining: float
-    min_members: int = 0
+    remaining: Measure
+    min_members: Count = 0
     # 0: any number.
-    max_members: int = 0
+    max_members: Count = 0
     is_closed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class PoolTarget:
+class PoolTarget(Tagged, frozen=True):
     pool: str
-    members: int
+    members: Count
 
 
-@dataclass(frozen=True, slots=True)
-class Pause:
+class Pause(Tagged, frozen=True):
     """Lends an idle member's devices. That settles a recall."""
 
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Wake:
+class Wake(Tagged, frozen=True):
     """Answered by Woken once the same devices are free, unless it is taken back first."""
 
     lease_id: str
     is_wanted: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Woken:
+class Woken(Tagged, frozen=True):
     lease_id: str
 
 
 # Questions and orders. Each travels in an Ask, so that whoever gets it can pass it on.
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
-    number: int
-    message: Message
+class Ask(Tagged, frozen=True):
+    number: Count
+    message: "Message"
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
-    number: int
-    message: Message
+class Answer(Tagged, frozen=True):
+    number: Count
+    message: "Message"
 
 
-@dataclass(frozen=True, slots=True)
-class Durably:
+class Durably(Tagged, frozen=True):
     """Asks the head to answer with this message once all that it has been told is stored."""
 
-    message: Message
+    message: "Message"
 
 
-@dataclass(frozen=True, slots=True)
-class Done:
+class Done(Tagged, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class Drain:
+class Drain(Tagged, frozen=True):
     node: str
     reason: DrainReason = DrainReason.MAINTENANCE
-    deadline_s: float | None = None
+    deadline_s: Seconds | None = None
     message: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Cordon:
+class Cordon(Tagged, frozen=True):
     node: str
     until_exit: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Uncordon:
+class Uncordon(Tagged, frozen=True):
     node: str
 
 
-@dataclass(frozen=True, slots=True)
-class ListNodes:
+class ListNodes(Tagged, frozen=True):
     names: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class NodeList:
+class NodeList(Tagged, frozen=True):
     nodes: tuple[NodeInfo, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ListLeases:
+class ListLeases(Tagged, frozen=True):
     node: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseList:
+class LeaseList(Tagged, frozen=True):
     leases: tuple[LeaseInfo, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Why:
+class Why(Tagged, frozen=True):
     id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Explanation:
+class Explanation(Tagged, frozen=True):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class PreviewDrain:
+class PreviewDrain(Tagged, frozen=True):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class MoveList:
+class MoveList(Tagged, frozen=True):
     moves: tuple[Move, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SetQueue:
+class SetQueue(Tagged, frozen=True):
     spec: QueueSpec
 
 
-@dataclass(frozen=True, slots=True)
-class DeleteQueue:
+class DeleteQueue(Tagged, frozen=True):
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class ListQueues:
+class ListQueues(Tagged, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class QueueList:
+class QueueList(Tagged, frozen=True):
     queues: tuple[QueueInfo, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class SubmitJob:
+class SubmitJob(Tagged, frozen=True):
     spec: JobSpec
 
 
-@dataclass(frozen=True, slots=True)
-class ListJobs:
+class ListJobs(Tagged, frozen=True):
     pass
 
 
-@dataclass(frozen=True, slots=True)
-class WaitJob:
+class WaitJob(Tagged, frozen=True):
     """Answered at the job's end or the timeout. With `attached_to`, also once rank 0's lease is another."""
 
     id: str
-    timeout_s: float = 0.0
+    timeout_s: Seconds = 0.0
     attached_to: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CancelJob:
+class CancelJob(Tagged, frozen=True):
     id: str
     # Without the grace.
     now: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class RetryJob:
+class RetryJob(Tagged, frozen=True):
     id: str
 
 
-@dataclass(frozen=True, slots=True)
-class JobList:
+class JobList(Tagged, frozen=True):
     jobs: tuple[JobInfo, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ReadLogs:
+class ReadLogs(Tagged, frozen=True):
     id: str
-    cursor: int = 0
-    item: int | None = None
-    rank: int | None = None
+    cursor: Count = 0
+    item: Count | None = None
+    rank: Count | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class LogPage:
+class LogPage(Tagged, frozen=True):
     chunks: tuple[LogChunk, ...]
-    cursor: int
+    cursor: Count
     # Whether the job had ended before this was read, so that an empty page is the last.
     has_ended: bool
 
 
-@dataclass(frozen=True, slots=True)
-class CreateActor:
+class CreateActor(Tagged, frozen=True):
     spec: ActorSpec
 
 
-@dataclass(frozen=True, slots=True)
-class ListActors:
+class ListActors(Tagged, frozen=True):
     # A name or an id. Empty: all that live.
     name: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class StopActor:
+class StopActor(Tagged, frozen=True):
     name: str
 
 
-@dataclass(frozen=True, slots=True)
-class ActorList:
+class ActorList(Tagged, frozen=True):
     actors: tuple[ActorInfo, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ApplyService:
+class ApplyService(Tagged, frozen=True):
     spec: ServiceSpec
 
 
-@dataclass(frozen=True, slots=True)
-class ChangeService:
+class ChangeService(Tagged, frozen=True):
     name: str
-    replicas: int | None = None
+    replicas: Count | None = None
     # The revision to go back from.
     undoes: str = ""
     deletes: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class WatchService:
+class WatchService(Tagged, frozen=True):
     """Answered once it differs from that version, or at the timeout. With no name, it lists them all."""
 
     name: str = ""
     version: str = ""
-    timeout_s: float = 0.0
+    timeout_s: Seconds = 0.0
 
 
-@dataclass(frozen=True, slots=True)
-class ServiceList:
+class ServiceList(Tagged, frozen=True):
     services: tuple[ServiceInfo, ...]
 
 
@@ -808,13 +709,19 @@ Message = (
 )  # fmt: skip
 
 
+_BULKY = frozenset({Calls, Results, Output, Input, ActorCalls, Launch, Report})
+
+
 def weight_bytes(message: Message) -> int:
     """About what it takes to hold or send."""
+    if type(message) not in _BULKY:
+        return 256
     if isinstance(message, (Calls, Results, Output, Input, ActorCalls)):
         return 256 + len(message.payload)
     if isinstance(message, Launch):
         return 256 + len(message.command.env) + sum(map(len, message.command.argv))
-    return 256 + sum(64 + len(chunk.payload) for chunk in message.logged) if isinstance(message, Report) else 256
+    assert isinstance(message, Report)
+    return 256 + sum(64 + len(chunk.payload) for chunk in message.logged)
 
 
 def rank_id(attempt: str, rank: int) -> str:

@@ -1,8 +1,10 @@
 """What a node is, and what it reports."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
+from lease_core.bounds import Count, Seconds
 from lease_core.labels import Pairs
 from lease_core.resources import Demand, Room
 
@@ -36,8 +38,7 @@ class Mark(StrEnum):
         return Mark.CORDON if self is Mark.NONE else self
 
 
-@dataclass(frozen=True, slots=True)
-class NodeSpec:
+class NodeSpec(Struct, frozen=True):
     """What stays the same while an agent lives."""
 
     name: str
@@ -52,27 +53,24 @@ class NodeSpec:
     machine: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class NodeLoad:
+class NodeLoad(Struct, frozen=True):
     # Rises with each change: a load can come both straight from its node and, later, by the head.
-    version: int
+    version: Count
     state: NodeState
     free: Room
     contended: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class DrainProgress:
+class DrainProgress(Struct, frozen=True):
     reason: DrainReason
     message: str = ""
-    deadline_s: float | None = None
-    requeued: int = 0
-    revoked: int = 0
-    killed: int = 0
+    deadline_s: Seconds | None = None
+    requeued: Count = 0
+    revoked: Count = 0
+    killed: Count = 0
 
 
-@dataclass(frozen=True, slots=True)
-class NodeInfo:
+class NodeInfo(Struct, frozen=True):
     spec: NodeSpec
     load: NodeLoad
     drain: DrainProgress | None = None
@@ -80,8 +78,7 @@ class NodeInfo:
     held_for: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Move:
+class Move(Struct, frozen=True):
     """What a drain would do with one lease, or with one job's gang."""
 
     id: str

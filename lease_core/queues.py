@@ -1,7 +1,8 @@
 """Queues: how a full cluster is split between teams."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
+from lease_core.bounds import Measure
 from lease_core.names import check_name, check_pairs
 from lease_core.quantities import check_number, parse_size
 from lease_core.resources import BUILT_IN, Amounts, describe_amount, to_units
@@ -12,10 +13,9 @@ _MEANT = {"cpu": "cpus", "gpu": "gpus", "mem": "memory", "ram": "memory", "slot"
 _LEAST_WEIGHT = 1e-6
 
 
-@dataclass(frozen=True, slots=True)
-class QueueSpec:
+class QueueSpec(Struct, frozen=True):
     name: str
-    weight: float = 1.0
+    weight: Measure = 1.0
     guarantee: Amounts = ()
     # A resource that is not named has no cap.
     cap: Amounts = ()
@@ -34,8 +34,7 @@ class QueueSpec:
         return QueueSpec(check_name("queue", name), checked_weight, guaranteed, tuple(caps.items()))
 
 
-@dataclass(frozen=True, slots=True)
-class QueueInfo:
+class QueueInfo(Struct, frozen=True):
     spec: QueueSpec
     held: Amounts
     deserved: Amounts

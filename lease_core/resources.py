@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from lease_core.names import check_pairs
 from lease_core.quantities import check_number, format_number, format_size, parse_size
@@ -41,8 +41,7 @@ def describe_amount(name: str, amount: int) -> str:
     return f"{format_number(amount / UNIT)} {noun or name}"
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(Struct, frozen=True):
     """Every lease also takes one slot."""
 
     cpus: int = 0
@@ -67,8 +66,7 @@ class Demand:
         return ", ".join(describe_amount(*pair) for pair in self.amounts()) or "only a slot"
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
+class Room(Struct, frozen=True):
     """A node's total or free resources. GPUs are counted per device: two halves are not a whole."""
 
     cpus: int = 0

@@ -1,8 +1,10 @@
 """Services: numbered groups of commands, each of which serves on a port."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
+from lease_core.bounds import Count, Seconds
 from lease_core.jobs import Command
 from lease_core.leases import LeaseRequest
 
@@ -22,62 +24,56 @@ class MemberState(StrEnum):
     LEAVING = "leaving"
 
 
-@dataclass(frozen=True, slots=True)
-class Probe:
+class Probe(Struct, frozen=True):
     """With neither check, a process is ready once it has started."""
 
     http: str = ""
     tcp: bool = False
     # Past this without being ready, it halts a rollout. It is left to go on trying.
-    timeout_s: float = 60.0
+    timeout_s: Seconds = 60.0
 
     @property
     def checks(self) -> bool:
         return bool(self.http or self.tcp)
 
 
-@dataclass(frozen=True, slots=True)
-class Role:
+class Role(Struct, frozen=True):
     name: str
-    replicas: int
+    replicas: Count
     command: Command
     request: LeaseRequest
     probe: Probe
 
 
-@dataclass(frozen=True, slots=True)
-class Template:
+class Template(Struct, frozen=True):
     # A hash of what was written for the roles, less their counts.
     revision: str
     roles: tuple[Role, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ServiceSpec:
+class ServiceSpec(Struct, frozen=True):
     name: str
-    replicas: int
+    replicas: Count
     template: Template
-    max_unavailable: int = 1
+    max_unavailable: Count = 1
     # The ordinals below it stay on the old revision.
-    partition: int = 0
+    partition: Count = 0
     surge: bool = True
     # From leaving the endpoints to the signal, so that clients notice first.
-    linger_s: float = 2.0
+    linger_s: Seconds = 2.0
     # Whether one process's failure restarts its whole group.
     recovers_group: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Endpoint:
+class Endpoint(Struct, frozen=True):
     role: str
     address: str
     # Whether it is one of the member's endpoints when no role is named.
     is_main: bool
 
 
-@dataclass(frozen=True, slots=True)
-class MemberInfo:
-    ordinal: int
+class MemberInfo(Struct, frozen=True):
+    ordinal: Count
     revision: str
     state: MemberState
     nodes: tuple[str, ...]
@@ -86,10 +82,9 @@ class MemberInfo:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class ServiceInfo:
+class ServiceInfo(Struct, frozen=True):
     name: str
-    replicas: int
+    replicas: Count
     revision: str
     state: ServiceState
     reason: str

@@ -8,9 +8,10 @@ import secrets
 import threading
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.actors import ActorSpec

@@ -77,7 +77,7 @@ class Client:
         """Asks for a raw lease. Cancelling the future withdraws the request."""
         checked = check_options(options, LeaseKind.RAW)
         self._check_open()
-        return LeaseOwner(self._session, self, checked).future
+        return LeaseOwner(self._session, self, checked).request()
 
     def lease(self, timeout: float | str | None = None, **options: Unpack[LeaseOptions]) -> Lease:
         """Waits for a raw lease. At the timeout, it withdraws the request and raises `TimeoutError`."""

@@ -18,8 +18,8 @@ from lease_core.queues import QueueSpec
 from lease_core.rpc import codec
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from lease_core.rpc.links import LinksStub
 from lease_core.rpc.public import write_amounts
 from lease_core.rpc.security import Security
 from leaselet import _at_exit
@@ -151,7 +151,7 @@ class Control:
         """By the private protocol."""
 
         def exchange(channel: grpc.Channel, **options: Any) -> Message:
-            envelope = LinksStub(channel).Exchange(next(codec.envelopes([Ask(0, message)])), **options)
+            envelope = LinksStub(channel).exchange(next(codec.envelopes([Ask(0, message)])), **options)
             answer = codec.open_envelope(envelope)[0]
             if isinstance(answer, Answer) and not isinstance(answer.message, Refused):
                 return answer.message

@@ -6,9 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
+
+from msgspec.structs import replace
 
 from lease_core.calls import member
 from lease_core.errors import LeaseRevoked

@@ -12,11 +12,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar, Unpack
+
+from msgspec.structs import replace
 
 from lease_core.errors import LeaseRevoked, WorkerLost
 from lease_core.leases import LeaseKind

@@ -3,7 +3,8 @@
 import os
 import site
 import sys
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lease_core.calls.wire import Setup
 from leaselet._options import Options

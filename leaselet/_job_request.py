@@ -4,8 +4,9 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core.arrays import format_indexes

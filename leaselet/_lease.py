@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
-from typing import ParamSpec, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from lease_core.messages import Granted
 from leaselet._blocking import new_future
+from leaselet._futures import plain_future
 from leaselet._inputs import ship
 from leaselet._options import Options
 from leaselet._session import Session
@@ -24,18 +25,36 @@ class LeaseOwner:
     """The user's end of a raw lease, from the request on."""
 
     def __init__(self, session: Session, client: object, options: Options) -> None:
-        options = ship(session, options)
         self.session = session
         self.future: Future[Lease] = new_future()
-        self.revoked = threading.Event()
-        self.ended = threading.Event()
+        self.ended: Future[None] = plain_future()
         self.kill_at: float | None = None
+        self._options = options = ship(session, options)
+        # Many leases never need these, so each is made on first use. `setdefault` picks one if threads race.
+        self._parts: dict[type, Any] = {}
         # A client closes when it is dropped, which must wait for this lease.
         self._client = client
         self.holder = RawLease(session.router, options.request_for(session, ""), options.env, self)
-        self.submitter = Submitter(session, self.holder, options, None)
-        self.future.add_done_callback(self._on_done)
-        session.post(partial(session.router.adopt, self.holder))
+
+    def request(self) -> "Future[Lease]":
+        future = self.future
+        future.add_done_callback(self._on_done)
+        self.session.post(partial(self.session.router.adopt, self.holder))
+        return future
+
+    @property
+    def revoked(self) -> threading.Event:
+        event: threading.Event = self._parts.get(threading.Event) or self._parts.setdefault(
+            threading.Event, threading.Event()
+        )
+        return event
+
+    @property
+    def submitter(self) -> Submitter:
+        submitter: Submitter = self._parts.get(Submitter) or self._parts.setdefault(
+            Submitter, Submitter(self.session, self.holder, self._options, None)
+        )
+        return submitter
 
     def release(self) -> None:
         self.session.post(self.holder.release)
@@ -53,8 +72,9 @@ class LeaseOwner:
         self.revoked.set()
 
     def on_ended(self) -> None:
-        self._client = None
-        self.ended.set()
+        # The future refers back to this, and cycles make work for the user's collector.
+        del self._client, self.future
+        self.ended.set_result(None)
 
     def setup_error(self, packed: bytes) -> BaseException:
         return setup_error(packed)
@@ -72,9 +92,12 @@ class Lease:
         self.id: str = grant.lease_id
         self.node: str = grant.node
         self.gpu_ids: tuple[str, ...] = grant.gpu_ids
-        #: Set once the node wants the lease back, or the lease is lost.
-        self.revoked: threading.Event = owner.revoked
         self._owner = owner
+
+    @property
+    def revoked(self) -> threading.Event:
+        """Set once the node wants the lease back, or the lease is lost."""
+        return self._owner.revoked
 
     def seconds_left(self) -> float | None:
         """Time until the node ends the lease, or None if there is no deadline."""
@@ -94,7 +117,7 @@ class Lease:
         """Kills what still runs under the lease, and with `wait` returns only once its resources are free."""
         self._owner.release()
         if wait and not self._owner.session.settler.is_current_thread:
-            self._owner.ended.wait()
+            self._owner.ended.result()
 
     def __enter__(self) -> Self:
         return self

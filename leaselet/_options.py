@@ -1,10 +1,13 @@
 """Checks the options of executors, leases and jobs, so that a bad one raises where it was written."""
 
+import functools
 import getpass
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from typing import Any, TypedDict
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core.addresses import python_version
@@ -22,6 +25,7 @@ from leaselet._session import Session
 
 # What Linux allows one variable.
 _MAX_VARIABLE_CHARS = 128 * limits.KIB - 2
+_SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class LeaseOptions(TypedDict, total=False):
@@ -53,8 +57,7 @@ class ExecutorOptions(LeaseOptions, total=False):
     idle_timeout: float | str
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(Struct, frozen=True):
     request: LeaseRequest
     env: Pairs
     cwd: str | None
@@ -72,13 +75,30 @@ class Options:
         is_nested = session is not None and session.is_nested
         queue = running.queue if is_nested and not self.has_own_queue else self.request.account.queue
         account = replace(
-            self.request.account, user=_user(), owner=session.id if session else "", holder=holder, queue=queue
+            self.request.account,
+            user=_user(os.environ.get("LEASELET_USER")),
+            owner=session.id if session else "",
+            holder=holder,
+            queue=queue,
         )
-        inputs = tuple(dict.fromkeys(ref.id for ref in (*self.inputs, self.shipped) if ref))
+        refs = (*self.inputs, self.shipped) if self.shipped else self.inputs
+        inputs = tuple(dict.fromkeys(ref.id for ref in refs)) if refs else ()
         return replace(self.request, account=account, inputs=inputs, parent=running.lease_id if is_nested else "")
 
 
 def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
+    # Raw leases come by the thousand, mostly alike. A folder is left out, as it depends on the current one.
+    if "cwd" not in given and "workdir" not in given and all(type(value) in _SCALARS for value in given.values()):
+        return _check_scalars(kind, **given)
+    return _check(given, kind)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _check_scalars(kind: LeaseKind, /, **given: object) -> Options:
+    return _check(given, kind)
+
+
+def _check(given: Mapping[str, Any], kind: LeaseKind) -> Options:
     known = (ExecutorOptions if kind is LeaseKind.EXECUTOR else LeaseOptions).__annotations__
     for name in given:
         if name not in known:
@@ -174,9 +194,10 @@ def _directory(what: str, cwd: object) -> str | None:
     return os.path.abspath(os.fsdecode(cwd))
 
 
-def _user() -> str:
+@functools.lru_cache(maxsize=8)
+def _user(declared: str | None) -> str:
     try:
-        name = os.environ.get("LEASELET_USER") or getpass.getuser()
+        name = declared or getpass.getuser()
     except (KeyError, OSError):
         # Containers often run under a number that has no name.
         name = f"uid-{os.getuid()}"

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from lease_core import limits
 from lease_core.messages import Hello, Message, Shortcut
 from lease_core.rpc import codec
+from lease_core.rpc.codec import Envelope
 from lease_core.rpc.framing import Unframer, frame
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.rpc.links import LinksStub
 from lease_core.rpc.security import Security
 from leaselet import _at_exit
 
@@ -31,7 +31,7 @@ class Stream:
         self._has_read_all = threading.Event()
         self._shortcut_reader: threading.Thread | None = None
         self._channel = security.channel(address)
-        self._call = LinksStub(self._channel).Open(self._write(hello, outgoing), metadata=security.metadata)
+        self._call = LinksStub(self._channel).open(self._write(hello, outgoing), metadata=security.metadata)
         _at_exit.spare(self._call)
         _at_exit.spare(self._channel)
 

@@ -1,42 +1,35 @@
 """What the local manager asks of the agent, and what it tells the node about its leases."""
 
-from dataclasses import dataclass
-
 from lease_core.effects import Effect, Link
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest
 from local_mgr.lease import Lease
 
 
-@dataclass(frozen=True, slots=True)
-class FetchInputs(Effect):
+class FetchInputs(Effect, frozen=True):
     """Answered by `on_inputs_fetched`."""
 
     lease_id: str
     inputs: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class CancelFetch(Effect):
+class CancelFetch(Effect, frozen=True):
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class StartWorker(Effect):
+class StartWorker(Effect, frozen=True):
     """Answered by `on_worker_started` or `on_worker_exited`."""
 
     worker: str
 
 
-@dataclass(frozen=True, slots=True)
-class StopWorker(Effect):
+class StopWorker(Effect, frozen=True):
     """Answered by `on_worker_exited`, once the worker's whole process tree is gone."""
 
     worker: str
 
 
-@dataclass(frozen=True, slots=True)
-class AttachWorker(Effect):
+class AttachWorker(Effect, frozen=True):
     """From now on, the lease's calls on this link go to this worker."""
 
     worker: str
@@ -46,8 +39,7 @@ class AttachWorker(Effect):
     env: Pairs
 
 
-@dataclass(frozen=True, slots=True)
-class WarnWorker(Effect):
+class WarnWorker(Effect, frozen=True):
     """Lets the running call see that its lease is revoked."""
 
     worker: str
@@ -55,34 +47,29 @@ class WarnWorker(Effect):
     is_revoked: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class HaltCalls(Effect):
+class HaltCalls(Effect, frozen=True):
     """No further call may start. Answered by `on_calls_halted`, and again once the worker is idle."""
 
     worker: str
 
 
-@dataclass(frozen=True, slots=True)
-class KillCommand(Effect):
+class KillCommand(Effect, frozen=True):
     """Answered by `on_command_exited`."""
 
     lease_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseGranted(Effect):
+class LeaseGranted(Effect, frozen=True):
     lease: Lease
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseBounced(Effect):
+class LeaseBounced(Effect, frozen=True):
     """Its room was taken while it fetched its inputs, so it needs placing again."""
 
     lease: Lease
 
 
-@dataclass(frozen=True, slots=True)
-class LeaseEnded(Effect):
+class LeaseEnded(Effect, frozen=True):
     lease: Lease
     cause: EndCause
     detail: str = ""

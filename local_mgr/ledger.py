@@ -1,7 +1,8 @@
 """What is held on one node. Nothing else has authority over that."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lease_core.leases import OCCUPYING, TRANSITIONS, LeaseState
 from lease_core.resources import UNIT, Demand, Room

@@ -19,8 +19,8 @@ from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
 from lease_core.launch import AgentLaunch
 from lease_core.rpc.channels import interpret
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.rpc.codec import Envelope
+from lease_core.rpc.links import LinksStub
 from lease_core.rpc.security import Security
 from local_mgr.effects import AttachWorker, HaltCalls, KillCommand, StartWorker, StopWorker, WarnWorker
 from node_agent.blobs.cache import Cache
@@ -217,7 +217,7 @@ class Agent(Host):
     async def _dial(self, link: Link, outbox: Outbox, address: str) -> m.Refused:
         """Runs a link until it closes, and says why it did."""
         async with self._security.aio_channel(address) as channel:
-            call = LinksStub(channel).Open(metadata=self._security.metadata)
+            call = LinksStub(channel).open(metadata=self._security.metadata)
             try:
                 await self.pump(link, outbox, call, call.write)
             except Malformed as error:

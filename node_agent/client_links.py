@@ -13,7 +13,7 @@ from lease_core import messages as m
 from lease_core.errors import ErrorCode
 from lease_core.journal import Journal
 from lease_core.rpc import codec
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+from lease_core.rpc.codec import Envelope
 from node_agent.shortcuts import Shortcuts
 
 # An agent that has stood still this long has been given up on, and its clients' calls run elsewhere.

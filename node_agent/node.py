@@ -1,8 +1,10 @@
 """The agent as a state machine. It joins the two managers, and so it is where a drain happens."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr.asks import Asker, AskRelay
 from cluster_mgr.manager import ClusterLeaseManager
@@ -30,13 +32,11 @@ _SELF: Link = "self"
 _WORKER = "worker "
 
 
-@dataclass(frozen=True, slots=True)
-class Exit(Effect):
+class Exit(Effect, frozen=True):
     """The node is empty and has left the cluster."""
 
 
-@dataclass(frozen=True, slots=True)
-class ExtendFences(Effect):
+class ExtendFences(Effect, frozen=True):
     """Fenced work may run until then, and must be killed then by something other than the agent."""
 
     until: Instant
@@ -424,6 +424,8 @@ class Node:
 
     def _finish(self, effects: list[Effect], now: Instant) -> list[Effect]:
         """Delivers what the two managers say to each other, and leaves what is for the shell."""
+        if not effects:
+            return effects
         done: list[Effect] = []
         todo = deque(effects)
         while todo:

@@ -27,9 +27,11 @@ _RETRY_LOCK_S = 0.001
 class _Tenancy:
     """One lease's use of the worker."""
 
-    binding: frames.Binding
+    lease_id: str
+    # As in its binding.
+    base: int
     outbox: Outbox
-    on_first_call: Callable[[], None]
+    bind: Callable[[int], frames.Binding]
     is_bound: bool = False
     relayed: int = 0
     unanswered: int = 0
@@ -65,14 +67,15 @@ class Relay:
 
     @property
     def lease_id(self) -> str:
-        return self._tenancy.binding.lease_id if self._tenancy else ""
+        return self._tenancy.lease_id if self._tenancy else ""
 
     def serves(self, outbox: Outbox | None) -> bool:
         return self._tenancy is not None and self._tenancy.outbox is outbox
 
-    def attach(self, binding: frames.Binding, outbox: Outbox, on_first_call: Callable[[], None]) -> None:
+    def attach(self, lease_id: str, outbox: Outbox, bind: Callable[[int], frames.Binding]) -> None:
+        """`bind` is given the base, at the first call."""
         self._leases += 1
-        self._tenancy = _Tenancy(binding._replace(base=self._leases * _CALLS_PER_LEASE), outbox, on_first_call)
+        self._tenancy = _Tenancy(lease_id, self._leases * _CALLS_PER_LEASE, outbox, bind)
         self._page.set_notice(False, None)
 
     def warn(self, is_revoked: bool, kill_at: Instant | None) -> None:
@@ -85,8 +88,7 @@ class Relay:
         if not tenancy.is_bound:
             # Only now, so that a worker that gets no call stays fit for anyone.
             tenancy.is_bound = True
-            tenancy.on_first_call()
-            self._socket.send(frames.frame(frames.BIND, json.dumps(tenancy.binding).encode()))
+            self._socket.send(frames.frame(frames.BIND, json.dumps(tenancy.bind(tenancy.base)).encode()))
         self._socket.send(frames.frame(frames.CALLS, calls.payload, calls.first, calls.count))
         if calls.count:
             tenancy.relayed = calls.first + calls.count - 1
@@ -117,7 +119,7 @@ class Relay:
         self._socket.close()
         self._collect()
         self._printed.close()
-        started = self._page.started - self._tenancy.binding.base if self._tenancy else 0
+        started = self._page.started - self._tenancy.base if self._tenancy else 0
         self._is_closed = True
         if self._collector:
             self._collector.cancel()
@@ -128,7 +130,7 @@ class Relay:
         if self._is_closed or tenancy is not self._tenancy:
             return
         if not tenancy.is_fenced:
-            base = tenancy.binding.base
+            base = tenancy.base
             started = self._page.void_unstarted(base + tenancy.relayed)
             if started is None:
                 self._loop.call_later(_RETRY_LOCK_S, self._fence, tenancy)
@@ -138,7 +140,7 @@ class Relay:
                 tenancy.void_through, tenancy.is_fenced = tenancy.relayed, tenancy.is_halted
                 # After a halt, that goes for the calls that are still on their way too.
                 through = _CALLS_PER_LEASE if tenancy.is_halted else tenancy.relayed
-                self._send(TakenBack(tenancy.binding.lease_id, after, through))
+                self._send(TakenBack(tenancy.lease_id, after, through))
         if tenancy.is_halted:
             self._report_halted(tenancy)
 
@@ -156,7 +158,7 @@ class Relay:
         elif tenancy := self._tenancy:
             is_piece = kind == frames.PIECE
             self._printed.catch_up()
-            self._send(Results(tenancy.binding.lease_id, payload, is_piece, is_piece and count > 0))
+            self._send(Results(tenancy.lease_id, payload, is_piece, is_piece and count > 0))
             tenancy.unanswered -= count
             if tenancy.is_halted and not tenancy.unanswered:
                 self._report_halted(tenancy)

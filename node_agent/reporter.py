@@ -1,6 +1,6 @@
 """Tells the head, and the peers that have forwarded something, how the node stands."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core.effects import Effect, Link, Send

@@ -17,8 +17,8 @@ from cluster_mgr.service.host import Write
 from lease_core import limits
 from lease_core.checks import check_message
 from lease_core.messages import Message, Shortcut
+from lease_core.rpc.codec import Envelope
 from lease_core.rpc.framing import Unframer, frame
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 _TICKET_BYTES = 16
 _CREDENTIALS = struct.Struct("3i")

@@ -22,16 +22,14 @@ def is_seat(link: Link) -> bool:
     return link.startswith(_PREFIX)
 
 
-@dataclass(frozen=True, slots=True)
-class AsClient(Effect):
+class AsClient(Effect, frozen=True):
     """A message from a seat, to be handled as if it had come on a client's link."""
 
     link: Link
     message: m.Message
 
 
-@dataclass(frozen=True, slots=True)
-class Upload(Effect):
+class Upload(Effect, frozen=True):
     """Sends an actor's saved state to the head. Answered by `on_uploaded`."""
 
     lease_id: str

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 
 from cluster_mgr.service.outbox import Outbox
 from lease_core.effects import Effect
@@ -69,25 +70,26 @@ class Workers:
             self._trees[worker].kill()
 
     def attach(self, order: AttachWorker, outbox: Outbox) -> None:
-        relay, spec, request = self.relays[order.worker], self._node.spec, order.request
+        relay = self.relays[order.worker]
         self.by_lease.pop(relay.lease_id, None)
-        self.by_lease[request.id] = relay
-        env = self._environment(order)
-        binding = Binding(
+        self.by_lease[order.request.id] = relay
+        relay.attach(order.request.id, outbox, partial(self._bind, order))
+
+    def _bind(self, order: AttachWorker, base: int) -> Binding:
+        spec, request = self._node.spec, order.request
+        self.warden.watch(order.worker, request, self.relays[order.worker], self._trees[order.worker])
+        return Binding(
             node=spec.name,
             lease_id=request.id,
             gpu_ids=list(order.gpu_ids),
-            base=0,
-            env=env,
+            base=base,
+            env=self._environment(order),
             address=spec.address,
             token=self._launch.token,
             queue=request.account.queue,
             blob_folder=str(self._cache.folder.path),
             scratch=str(self._cache.scratch(order.worker)),
             is_actor=request.kind is LeaseKind.ACTOR,
-        )
-        relay.attach(
-            binding, outbox, lambda: self.warden.watch(order.worker, request, relay, self._trees[order.worker])
         )
 
     def on_fetched(self, worker: str, failure: Refused | None) -> None:

@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr.blobs import BlobIndex
 from cluster_mgr.durable import Saved, Table, UnreadableRow, save_row

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from cluster_mgr.line import Ticket
 from lease_core.jobs import ENDED, JobSpec, JobState
 from lease_core.leases import EndCause, Instant
@@ -12,8 +14,7 @@ _BATCH_S = 0.03
 _MAX_FOLLOWERS = 32
 
 
-@dataclass(frozen=True, slots=True)
-class Submission:
+class Submission(Struct, frozen=True):
     number: int
     spec: JobSpec
     # Unix time, as it must mean something to the next head. It is only for showing the job's age.

@@ -1,6 +1,6 @@
 """An undo log over the head's view and shares, on which placements and evictions are tried."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cluster_mgr.holdings import Holding
 from cluster_mgr.manager import ClusterLeaseManager

@@ -1,7 +1,9 @@
 """Takes room back for requests that are owed it, and holds it for them while it comes free."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from cluster_mgr.holdings import Holding, Holdings
 from cluster_mgr.line import Ticket

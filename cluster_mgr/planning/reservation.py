@@ -1,6 +1,6 @@
 """Holds room for one blocked gang as it comes free, so that small work cannot starve it."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cluster_mgr.line import Group, Ticket, group_of
 from cluster_mgr.manager import ClusterLeaseManager

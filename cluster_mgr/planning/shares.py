@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import filterfalse
 
 from cluster_mgr.line import Group, Ticket, WaitingLine
 from cluster_mgr.planning.deserved import Want, divide
@@ -196,6 +197,11 @@ def serve_fairly(
                 yield shares.standing(group.account), ticket.seniority(), ticket, group
                 return
 
+    if len(groups := list(groups)) == 1:
+        # With nobody to compare it with, its standing does not matter.
+        while (oldest := next(filterfalse(passed_over, line.oldest_first(groups[0])), None)) and serve(oldest):
+            pass
+        return
     turns = [turn for group in groups for turn in next_of(group)]
     heapq.heapify(turns)
     while turns:

@@ -1,6 +1,6 @@
 """Takes tickets out of the head's line and onto nodes, a gang whole or not at all."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cluster_mgr.line import Group, Ticket
 from cluster_mgr.manager import ClusterLeaseManager

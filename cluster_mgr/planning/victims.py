@@ -1,8 +1,9 @@
 """Whose leases a waiting request may take, and whether by a recall or with a deadline."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from enum import Enum
+
+from msgspec import Struct
 
 from cluster_mgr.holdings import Holding, Holdings
 from cluster_mgr.manager import ClusterLeaseManager
@@ -26,8 +27,7 @@ class _Means(Enum):
     REVOKE = "revoke"
 
 
-@dataclass(frozen=True, slots=True)
-class Claim:
+class Claim(Struct, frozen=True):
     request: LeaseRequest
     now: Instant
     # A gang with a reservation may recall any executor's lease, since those never end by themselves.

@@ -17,7 +17,7 @@ from lease_core.errors import LimitExceeded
 from lease_core.leases import Instant
 from lease_core.messages import Message
 from lease_core.rpc import codec
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+from lease_core.rpc.codec import Envelope
 
 # The finest grain of deadlines, and of lazy reports.
 TICK_S = 0.05

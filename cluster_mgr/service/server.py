@@ -16,24 +16,24 @@ from cluster_mgr.service.public_api import PublicApi
 from lease_core import limits
 from lease_core.addresses import join_address
 from lease_core.messages import Ask
+from lease_core.rpc import links
 from lease_core.rpc.auth import TokenCheck
 from lease_core.rpc.channels import SERVER_OPTIONS
-from lease_core.rpc.codec import envelopes
+from lease_core.rpc.codec import Envelope, envelopes
 from lease_core.rpc.gen import leaselet_internal_pb2_grpc, leaselet_v1_pb2, leaselet_v1_pb2_grpc
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
 
 
-class _Links(leaselet_internal_pb2_grpc.LinksServicer):
+class _Links:
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    async def Open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:  # type: ignore[override]
+    async def open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:
         try:
             await self._host.serve(request_iterator, context.write)
         except Malformed as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
 
-    async def Exchange(self, request: Envelope, context: Any) -> Envelope:
+    async def exchange(self, request: Envelope, context: Any) -> Envelope:
         try:
             match read_messages(request):
                 case [Ask() as ask]:
@@ -63,7 +63,12 @@ class Server:
     async def start(self, host: Host, blobs: BlobFolder) -> None:
         leaselet_internal_pb2_grpc.add_BlobsServicer_to_server(BlobService(blobs), self._server)
         leaselet_v1_pb2_grpc.add_LeaseletServicer_to_server(PublicApi(host), self._server)
-        leaselet_internal_pb2_grpc.add_LinksServicer_to_server(_Links(host), self._server)
+        served = _Links(host)
+        methods: dict[str, Any] = {
+            "Open": grpc.stream_stream_rpc_method_handler(served.open),
+            "Exchange": grpc.unary_unary_rpc_method_handler(served.exchange),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(links.SERVICE, methods)])
         public_name = leaselet_v1_pb2.DESCRIPTOR.services_by_name["Leaselet"].full_name
         checks: Any = health.aio.HealthServicer()
         await checks.set(public_name, health_pb2.HealthCheckResponse.SERVING)

@@ -1,8 +1,9 @@
 """Starts and stops the processes of services' members, and follows what their nodes say of them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr.durable import SaveLog, SendWhenSaved
 from cluster_mgr.line import Ticket

@@ -1,8 +1,10 @@
 """Every service that the head knows: takes orders and questions about them, and keeps each as it should be."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr import explain
 from cluster_mgr.asks import Asker

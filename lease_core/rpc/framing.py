@@ -4,14 +4,13 @@ import struct
 
 from lease_core.messages import Message
 from lease_core.rpc import codec
-from lease_core.rpc.gen.leaselet_internal_pb2 import Envelope
+from lease_core.rpc.codec import Envelope
 
 _LENGTH = struct.Struct("<I")
 
 
 def frame(envelope: Envelope) -> bytes:
-    body = envelope.SerializeToString()
-    return _LENGTH.pack(len(body)) + body
+    return _LENGTH.pack(len(envelope)) + envelope
 
 
 class Unframer:
@@ -26,8 +25,7 @@ class Unframer:
             end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
             if len(received) < end:
                 break
-            with memoryview(received) as view:
-                body = view[_LENGTH.size : end].tobytes()
+            with memoryview(received) as view, view[_LENGTH.size : end] as envelope:
+                messages += codec.open_envelope(envelope)
             del received[:end]
-            messages += codec.open_envelope(Envelope.FromString(body))
         return messages

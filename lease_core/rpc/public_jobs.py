@@ -1,7 +1,8 @@
 """Converts between the public protocol's jobs and lease_core's. Bad input raises, and names the field."""
 
 import os
-from dataclasses import asdict, replace
+
+from msgspec.structs import asdict, replace
 
 from lease_core import limits
 from lease_core import messages as m

@@ -69,15 +69,13 @@ class Call:
             self.is_begun = False
 
 
-@dataclass(frozen=True, slots=True)
-class Resolve(Effect):
+class Resolve(Effect, frozen=True):
     """Futures with their kinds of outcome, and the pickles of those."""
 
     outcomes: list[tuple[Future[Any], int, memoryview]]
 
 
-@dataclass(frozen=True, slots=True)
-class Fail(Effect):
+class Fail(Effect, frozen=True):
     calls: list[Call]
     # Makes one for each future, as raising an exception adds to its traceback.
     error: Callable[[], BaseException]
@@ -85,28 +83,24 @@ class Fail(Effect):
     cancels: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Dial(Effect):
+class Dial(Effect, frozen=True):
     """Opens a link. What is sent on it meanwhile waits."""
 
     address: str
 
 
-@dataclass(frozen=True, slots=True)
-class Upload(Effect):
+class Upload(Effect, frozen=True):
     """Sends a call's large argument to the agent that wants it."""
 
     address: str
     blob_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Print(Effect):
+class Print(Effect, frozen=True):
     output: Output
 
 
-@dataclass(frozen=True, slots=True)
-class Notify(Effect):
+class Notify(Effect, frozen=True):
     """Called after every future that was ended before it has been."""
 
     callback: Callable[[], object]

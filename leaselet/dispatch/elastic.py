@@ -4,10 +4,12 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.calls.wire import VALUE

@@ -108,13 +108,14 @@ class RawLease:
         self.broken = error
         if self._lane is None:
             self._notify(self._owner.on_refused, error())
-        else:
-            calls = [*self.feeder.remove(self._lane).values(), *self.feeder.take_pending()]
+        elif calls := [*self.feeder.remove(self._lane).values(), *self.feeder.take_pending()]:
             self._router.effects.append(Fail(calls, error))
 
     def _finish(self) -> None:
         self._router.retire(self, "")
         self._notify(self._owner.on_ended)
+        # Nothing more is said to it, and without the cycle both are freed at once.
+        del self._owner
 
     def _notify(self, callback: Callable[..., None], *args: object) -> None:
         self._router.effects.append(Notify(partial(callback, *args)))

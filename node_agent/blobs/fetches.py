@@ -16,21 +16,18 @@ _LOCATE_S = 1.0
 FROM_HEAD = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Download(Effect):
+class Download(Effect, frozen=True):
     """Answered by `on_blob_stored`, `on_blob_refused` or `on_download_failed`."""
 
     blob_id: str
     address: str
 
 
-@dataclass(frozen=True, slots=True)
-class Evict(Effect):
+class Evict(Effect, frozen=True):
     blob_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Fetched(Effect):
+class Fetched(Effect, frozen=True):
     waiter: str
     failure: m.Refused | None = None
 

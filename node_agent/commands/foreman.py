@@ -1,7 +1,9 @@
 """Sees each command on the node through: its preparation, its start, its signal, and the report of its end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core import messages as m
@@ -21,16 +23,14 @@ _LAST_WORDS_S = 2.0
 _FOLLOW_WITHIN_S = 0.1
 
 
-@dataclass(frozen=True, slots=True)
-class FindPorts(Effect):
+class FindPorts(Effect, frozen=True):
     """Answered by `on_ports_found`."""
 
     attempt: str
     preferred: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class RunCommand(Effect):
+class RunCommand(Effect, frozen=True):
     """Answered by `on_command_exited`, once its whole process tree is gone."""
 
     request: LeaseRequest
@@ -44,8 +44,7 @@ class RunCommand(Effect):
     probe: Probe | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class SignalCommand(Effect):
+class SignalCommand(Effect, frozen=True):
     lease_id: str
     name: str
 

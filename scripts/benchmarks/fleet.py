@@ -24,7 +24,7 @@ from lease_core.effects import Effect, Link, Pace, Send
 from lease_core.leases import Account, EndCause, LeaseRequest, Shape
 from lease_core.nodes import NodeSpec
 from lease_core.resources import UNIT, Demand, Room
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
+from lease_core.rpc.links import LinksStub
 from lease_core.rpc.security import Security
 from local_mgr.effects import StartWorker, StopWorker
 from node_agent.node import HEAD, Node
@@ -38,7 +38,7 @@ class Linked(Host):
         async def run(link: Link, outbox: object) -> None:
             security = Security(cluster.env["LEASELET_TOKEN"])
             async with security.aio_channel(cluster.address) as channel:
-                call = LinksStub(channel).Open(metadata=security.metadata)
+                call = LinksStub(channel).open(metadata=security.metadata)
                 await self.pump(link, outbox, call, call.write)
 
         self.task = asyncio.create_task(run(*self.open_link(HEAD)))

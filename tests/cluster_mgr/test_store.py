@@ -2,11 +2,12 @@ import asyncio
 import contextlib
 import shutil
 import sqlite3
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from pathlib import Path
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from cluster_mgr.actors import Actor
 from cluster_mgr.asks import Asker

@@ -1,22 +1,22 @@
 """Whatever is malformed gets a clear status, and changes nothing."""
 
 import math
-from dataclasses import replace
 
 import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.leases import Shape
 from lease_core.nodes import NodeLoad, NodeSpec, NodeState
 from lease_core.resources import Demand
 from lease_core.rpc import codec
-from lease_core.rpc.gen import leaselet_internal_pb2 as internal
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
-from lease_core.rpc.gen.leaselet_internal_pb2_grpc import LinksStub
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from lease_core.rpc.links import LinksStub
 from tests.e2e.test_protocol import WithToken, status_of
 from tests.sim.cluster import request, room
 
@@ -154,7 +154,13 @@ BAD_MESSAGES = st.one_of(
 )
 
 
+NESTED = b"\x91" + b"\x93\xa3Ask\x01" * 100_000
+BAD_ENVELOPES = st.sampled_from([b"\xc1", b"\x91", NESTED]) | st.sampled_from(
+    [{}, [{}], [["Unheard"]], [["Cancel"]], [["Ack", -1]], [["Ack", "1"]]]
+).map(msgpack.encode)
+
+
 @settings(max_examples=60)
-@given(BAD_MESSAGES.map(lambda bad: next(codec.envelopes([bad]))) | st.just(internal.Envelope(messages=[{}])))
+@given(BAD_MESSAGES.map(lambda bad: next(codec.envelopes([bad]))) | BAD_ENVELOPES)
 def test_the_link_stream(channel, envelope):
-    assert status_of(list, LinksStub(channel).Open(iter([envelope]))) is Code.INVALID_ARGUMENT
+    assert status_of(list, LinksStub(channel).open(iter([envelope]))) is Code.INVALID_ARGUMENT

@@ -1,11 +1,12 @@
-import dataclasses
 import re
 import typing
 from pathlib import Path
 
+import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import Struct
 
 from lease_core import messages
 from lease_core.addresses import split_address
@@ -15,7 +16,6 @@ from lease_core.quantities import parse_duration, parse_size
 from lease_core.recent import Recent
 from lease_core.rpc import codec
 from lease_core.rpc.framing import Unframer, frame
-from lease_core.rpc.gen import leaselet_internal_pb2 as pb
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def values_of(hint):
         return pairs.map(lambda mapping: tuple(sorted(mapping.items())))
     if typing.get_origin(hint) is tuple:
         return st.lists(values_of(arguments[0]), max_size=2).map(tuple)
-    if dataclasses.is_dataclass(hint):
+    if issubclass(hint, Struct):
         return st.builds(hint, **{name: values_of(inner) for name, inner in typing.get_type_hints(hint).items()})
     return {int: st.integers(0, 2**31), float: st.floats(0, 1e9), str: st.text("aé-", max_size=3)}.get(
         hint, st.from_type(hint)
@@ -95,11 +95,14 @@ def values_of(hint):
 @settings(max_examples=8)
 @given(data=st.data())
 def test_every_message_crosses_the_wire_whole(kind, data):
-    fields = [field.name for field in getattr(pb, kind.__name__).DESCRIPTOR.fields]
-    assert fields == [field.name for field in dataclasses.fields(kind)]
     message = data.draw(values_of(kind))
     (framed,), unframer = map(frame, codec.envelopes([message])), Unframer()
     assert unframer.feed(framed[:-1]) + unframer.feed(framed[-1:]) == [message]
+
+
+def test_subclasses_of_text_and_numbers_cross_as_their_base():
+    (envelope,) = codec.envelopes([messages.Drain(numpy.str_("a"), deadline_s=numpy.float64(2))])
+    assert codec.open_envelope(envelope) == [messages.Drain("a", deadline_s=2)]
 
 
 def test_the_manuals_state_table_is_the_codes():

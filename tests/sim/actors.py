@@ -3,7 +3,8 @@
 import json
 import pickle
 from concurrent.futures import Future
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.actors import ActorSpec

@@ -2,8 +2,9 @@
 
 import itertools
 from collections import Counter
-from dataclasses import replace
 from random import Random
+
+from msgspec.structs import replace
 
 from cluster_mgr.blobs import DeleteBlob
 from cluster_mgr.coordinator import Coordinator

@@ -3,13 +3,16 @@
 import heapq
 import itertools
 from collections import Counter
-from dataclasses import fields, is_dataclass
+
+from msgspec import Struct
+from msgspec.structs import fields
 
 from lease_core.effects import CloseLink, Log, Pace, Send
 from lease_core.leases import LeaseInfo, LeaseRequest
 from lease_core.messages import Heard, Status
 from lease_core.nodes import NodeLoad, NodeSpec
 from lease_core.resources import UNIT
+from lease_core.rpc import codec
 
 
 def is_heartbeat(message):
@@ -36,7 +39,7 @@ def brief(value):
             return f"({', '.join(map(brief, value))})"
         case dict():
             return " ".join(f"{name}={brief(item)}" for name, item in value.items())
-        case _ if is_dataclass(value):
+        case Struct():
             given = {f.name: getattr(value, f.name) for f in fields(value) if getattr(value, f.name) != f.default}
             return f"{type(value).__name__}({brief(given)})"
         case _:
@@ -94,6 +97,8 @@ class End:
         self._clear_at = 0.0
 
     def send(self, message):
+        # As bytes, so that a value which its field cannot carry shows here too.
+        (message,) = codec.open_envelope(*codec.envelopes([message]))
         self._carry(lambda other: other.host.deliver(other, message))
 
     def close(self):

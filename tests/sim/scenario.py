@@ -1,8 +1,9 @@
 """One seeded run: random work under random faults, then a healed network, on which all must finish."""
 
 from collections import Counter
-from dataclasses import replace
 from random import Random
+
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.nodes import DrainReason, Mark

@@ -2,7 +2,8 @@
 
 import pickle
 from concurrent.futures import Future
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from lease_core import messages as m
 from lease_core.jobs import Command
