@@ -19,7 +19,7 @@ from node_agent.worker.page import Page
 # More calls than one lease will ever run.
 _CALLS_PER_LEASE = 1 << 40
 # How soon a result is fetched that a short call left in the page just before a long one.
-_COLLECT_EVERY_S = 0.005
+_COLLECT_EVERY_S = 0.01
 _RETRY_LOCK_S = 0.001
 
 

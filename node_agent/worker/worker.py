@@ -18,7 +18,7 @@ from node_agent.worker.namespace import Namespace, load
 from node_agent.worker.page import CAPACITY_BYTES, Page
 
 # Results wait in the page for company, but no longer than this once a call has ended.
-_SEND_EVERY_S = 0.002
+_SEND_EVERY_S = 0.005
 
 
 class Worker:

@@ -58,9 +58,9 @@ def million(rounds: int) -> list[Result]:
     ]
 
 
-def stream(_: int) -> list[Result]:
-    growth_mib = in_a_process("scale", "streamed", _STREAMED)["growth_mib"]
-    return [Result(f"map over {_STREAMED:,} items: growth after the first tenth", [growth_mib], "MiB", most=5)]
+def stream(rounds: int) -> list[Result]:
+    growths_mib = [in_a_process("scale", "streamed", _STREAMED)["growth_mib"] for _ in range(rounds)]
+    return [Result(f"map over {_STREAMED:,} items: growth after the first tenth", growths_mib, "MiB", most=5)]
 
 
 def _settle_heap() -> None:
@@ -149,23 +149,16 @@ def idle(rounds: int) -> list[Result]:
     return [Result("An idle cluster of three nodes, of one core", shares, "%", most=2)]
 
 
-def nodes(_: int) -> list[Result]:
-    few, many = (in_a_process("fleet", count) for count in (200, 2000))
-    costs = {
-        f"µs of the head's CPU, with {count} nodes": [run["placement_us"]]
-        for count, run in (("200", few), ("2,000", many))
-    }
+def nodes(rounds: int) -> list[Result]:
+    runs = [[in_a_process("fleet", count) for count in (200, 2000)] for _ in range(rounds)]
+    few, many = ({key: [run[key] for run in done] for key in done[0]} for done in zip(*runs, strict=True))
+    costs = {"µs of the head's CPU, with 200 nodes": few["placement_us"], "with 2,000": many["placement_us"]}
+    ratios = _ratios(many["placement_us"], few["placement_us"])
     return [
-        Result(
-            "A placement with 2,000 stand-in nodes, against with 200",
-            [many["placement_us"] / few["placement_us"]],
-            "x",
-            most=2,
-            figures=costs,
-        ),
-        Result("Nodes falsely lost", [many["lost"]], most=0),
-        Result("Requests lost as 200 nodes are drained at once", [many["unanswered"]], most=0),
-        Result("The head with 2,000 full nodes and 100,000 waiting", [many["waiting_percent"]], "% CPU"),
+        Result("A placement with 2,000 stand-in nodes, against with 200", ratios, "x", most=2, figures=costs),
+        Result("Nodes falsely lost, in all rounds", [sum(many["lost"])], most=0),
+        Result("Requests lost as 200 nodes are drained at once, in all rounds", [sum(many["unanswered"])], most=0),
+        Result("The head with 2,000 full nodes and 100,000 waiting", many["waiting_percent"], "% CPU"),
     ]
 
 
