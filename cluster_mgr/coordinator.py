@@ -6,6 +6,7 @@ from random import Random
 from cluster_mgr.actors import ACTORS, Actors
 from cluster_mgr.asks import Asker
 from cluster_mgr.blobs import BlobIndex
+from cluster_mgr.chronicle import Chronicle
 from cluster_mgr.desk import Desk
 from cluster_mgr.durable import Saved
 from cluster_mgr.holdings import Holdings
@@ -23,7 +24,7 @@ from cluster_mgr.services.office import Services
 from cluster_mgr.view import View
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.effects import CloseLink, Effect, Link, Pace, Send
+from lease_core.effects import CloseLink, Effect, Link, Log, Pace, Send
 from lease_core.leases import Instant
 from lease_core.nodes import NodeState
 
@@ -35,32 +36,34 @@ class Coordinator:
         self.view = View(is_heads=True)
         self.manager = ClusterLeaseManager(self.view, random)
         self.holdings = Holdings(self.manager.shares)
+        self.chronicle = Chronicle(self.holdings, now, unix_offset_s)
         self.blobs = BlobIndex(self.view, random, saved.blobs, now)
         self.board = Board(self.manager, self.blobs, random, unix_offset_s)
         self._attempts = self.board.attempts
-        self._registry = Registry(self.manager, self.holdings, self._on_node_gone, now)
-        self._queues = Queues(self.manager, self.board, saved)
+        self.registry = Registry(self.manager, self.holdings, self._on_node_gone, now)
+        self.queues = Queues(self.manager, self.board, saved)
         self._planner = Planner(self.manager, self.holdings, self._attempts.gang_of)
         self._contention = Contention(self.view, self.manager.line)
         self._infeasible = InfeasibleWatch(self.manager, now)
         for node in saved.nodes:
-            self._registry.restore(node, now)
+            self.registry.restore(node, now)
         self.board.restore(saved, now)
         self.actors = Actors(self.manager, self.blobs, random, saved, now)
         self.services = Services(self.manager, self.blobs, random, saved, now)
         self._crew = self.services.crew
         self._pools = Pools(self.manager, self.holdings, self._planner.promises, now)
         self._deadlocks = DeadlockWatch(self.manager, self.holdings)
-        self._desk = Desk(
+        self.desk = Desk(
             self.manager,
-            self._registry,
+            self.registry,
             self.holdings,
             self._planner,
             self.board,
-            self._queues,
+            self.queues,
             self.actors,
             self.services,
             self._pools,
+            self.chronicle,
             now,
         )
 
@@ -69,7 +72,7 @@ class Coordinator:
         if self._planner.is_behind:
             return Pace.BEHIND
         has_work = self.manager.tickets or self.board.live_count or self.actors.live or self.services.services
-        is_owing = self._registry.cells.is_due or self._contention.has_marks or self._desk.is_waiting or self._pools
+        is_owing = self.registry.cells.is_due or self._contention.has_marks or self.desk.is_waiting or self._pools
         return Pace.BUSY if has_work or is_owing else Pace.QUIET
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
@@ -80,9 +83,11 @@ class Coordinator:
         for effect in effects:
             if type(effect) is Send and effect.link == ACTORS and isinstance(effect.message, (m.Granted, m.Failed)):
                 effects += self.actors.on_reply(effect.message, now)
+            elif type(effect) is Log:
+                self.chronicle.note(effect.event, effect.fields, now)
         # First, as an answer among the effects may have to wait for them.
         return (
-            self._registry.take_saves()
+            self.registry.take_saves()
             + self.board.take_saves()
             + self.services.take_saves(now, is_end_of_pass)
             + effects
@@ -91,7 +96,9 @@ class Coordinator:
     def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.Status() if (node := self.view.by_link.get(link)) and node.name == message.node:
-                return _echo(link, message) + self._registry.on_status(node, message, now)
+                if message.endings:
+                    self.chronicle.on_endings(node.name, message.endings, now)
+                return _echo(link, message) + self.registry.on_status(node, message, now)
             case m.Report() if node := self.view.by_link.get(link):
                 if message.exited:
                     self.services.touch()
@@ -124,9 +131,9 @@ class Coordinator:
             case m.Goodbye():
                 self._on_client_gone(link, True, now)
             case m.Request():
-                return self.manager.on_request(link, message, now, self._desk.link_holding(message.request.id))
+                return self.manager.on_request(link, message, now, self.desk.link_holding(message.request.id))
             case m.Cancel():
-                return self.manager.on_cancel(link, message, self._desk.link_holding(message.lease_id))
+                return self.manager.on_cancel(link, message, self.desk.link_holding(message.lease_id))
             case m.Granted() | m.Failed():
                 return self.manager.on_reply(link, message)
             case m.Rejected():
@@ -134,9 +141,9 @@ class Coordinator:
             case m.Ask(message=m.Cancel() as cancel):
                 return [*self._handle(link, cancel, now), Asker(link, message.number).answer(m.Done())]
             case m.Ask():
-                return self._desk.on_ask(Asker(link, message.number), message.message, now)
+                return self.desk.on_ask(Asker(link, message.number), message.message, now)
             case m.Answer():
-                return self._desk.on_answer(link, message)
+                return self.desk.on_answer(link, message)
             case m.Hello():
                 return [Send(link, m.refuse_protocol(message.protocol) or self._welcome(message.machine))]
             case m.Register():
@@ -145,14 +152,14 @@ class Coordinator:
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         self._on_client_gone(link, False, now)
-        effects = self._registry.on_link_closed(link, now)
-        return self._finish(effects + self.manager.on_link_closed(link) + self._desk.on_link_closed(link, now), now)
+        effects = self.registry.on_link_closed(link, now)
+        return self._finish(effects + self.manager.on_link_closed(link) + self.desk.on_link_closed(link, now), now)
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
         self.manager.on_time(now)
         effects = [
-            *self._registry.check_silence(now),
+            *self.registry.check_silence(now),
             *self.board.advance(now),
             *self.actors.advance(now),
             *self.services.advance(now),
@@ -162,8 +169,8 @@ class Coordinator:
             *self.blobs.sweep(now),
             *self._infeasible.check(now),
             *self._contention.update(now),
-            *self._registry.cells.feed(now),
-            *self._desk.answer_polled(now),
+            *self.registry.cells.feed(now),
+            *self.desk.answer_polled(now),
         ]
         if self._crew.take_placed():
             self.services.touch()
@@ -175,6 +182,7 @@ class Coordinator:
         self._pools.on_link_closed(link)
 
     def _on_node_gone(self, name: str, was_draining: bool, now: Instant) -> None:
+        self.chronicle.on_node_gone(name, now)
         self._attempts.on_node_gone(name, was_draining, now)
         self.actors.on_node_gone(name, now)
         self._crew.on_node_gone(name, now)
@@ -183,19 +191,19 @@ class Coordinator:
     def _on_register(self, link: Link, message: m.Register, now: Instant) -> list[Effect]:
         if link in self.view.by_link:
             return []
-        if refused := self._registry.refusal(message):
+        if refused := self.registry.refusal(message):
             return [Send(link, refused)]
         old = self.view.nodes.get(message.spec.name)
         # The agent has seen its old link break before the head has.
         effects: list[Effect] = [CloseLink(old.link)] if old and old.link else []
         self._contention.on_joined(message.spec.name)
         was_draining = old is not None and old.load.state is NodeState.DRAINING
-        joining = self._registry.on_register(link, message, now)
+        joining = self.registry.on_register(link, message, now)
         # Superseded commands are killed before the echo can extend their fence.
         effects += self._attempts.on_register(link, message, was_draining, now)
         effects += self.actors.on_register(link, message, now) + self._crew.on_register(link, message, now)
         self.services.touch()
-        return [*effects, *_echo(link, message.status), Send(link, self._queues.rules()), *joining]
+        return [*effects, *_echo(link, message.status), Send(link, self.queues.rules()), *joining]
 
     def _welcome(self, machine: str) -> m.Welcome:
         specs = [node.spec for node in self.view.by_link.values() if node.load.state is NodeState.ALIVE]

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from cluster_mgr.actors import ActorAsk, Actors
 from cluster_mgr.asks import Asker, AskRelay
+from cluster_mgr.chronicle import Chronicle
 from cluster_mgr.durable import AnswerWhenSaved
 from cluster_mgr.holdings import Holdings
 from cluster_mgr.jobs.board import Board
@@ -56,6 +57,7 @@ class Desk:
         actors: Actors,
         services: Services,
         pools: Pools,
+        chronicle: Chronicle,
         now: Instant,
     ) -> None:
         self._manager = manager
@@ -65,10 +67,11 @@ class Desk:
         self._planner = planner
         self._board = board
         self._queues = queues
-        self._jobs = JobWindow(board, manager, now)
-        self._explainer = Explainer(manager, holdings, registry, planner, queues, self._jobs, actors, services, pools)
+        self.jobs = JobWindow(board, manager, now)
+        self.explainer = Explainer(manager, holdings, registry, planner, queues, self.jobs, actors, services, pools)
         self._services = services
         self._actors = actors
+        self._chronicle = chronicle
         self._pending: list[_Pending] = []
         # For nodes that cannot be reached just now, and will soon be back or lost.
         self._held_orders: list[tuple[Asker, Order]] = []
@@ -87,7 +90,7 @@ class Desk:
         if isinstance(message, ActorAsk):
             return self._actors.on_ask(asker, message, now)
         if isinstance(message, JobAsk):
-            return self._jobs.on_ask(asker, message, now)
+            return self.jobs.on_ask(asker, message, now)
         match message:
             case m.SetQueue() | m.DeleteQueue():
                 if refusal := self._queues.refusal(message):
@@ -98,6 +101,8 @@ class Desk:
                 return self._order(asker, message, now)
             case m.Hello():
                 return [asker.answer(m.Welcome("", "", ()))]
+            case m.ReadEvents():
+                return [asker.answer(self._chronicle.read_events(message))]
             case m.Durably():
                 return [AnswerWhenSaved(asker, message.message)]
             case m.Renew() | m.Return() if self.link_holding(message.lease_id):
@@ -114,7 +119,7 @@ class Desk:
         return [_acknowledge(*asked, answer.message)] if asked else []
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
-        self._jobs.on_link_closed(link)
+        self.jobs.on_link_closed(link)
         self._services.on_link_closed(link)
         unanswered = self._relay.on_link_closed(link)
         return [effect for asker, message in unanswered for effect in self.on_ask(asker, message, now)]
@@ -130,7 +135,7 @@ class Desk:
                 self._pending.append(pending)
             else:
                 effects.append(self._answer(pending.asker, pending.message, now))
-        return effects + self._jobs.advance(now)
+        return effects + self.jobs.advance(now)
 
     def link_holding(self, lease_id: str) -> Link:
         holding = self._holdings.find(lease_id)
@@ -174,6 +179,8 @@ class Desk:
                 return asker.answer(m.QueueList(tuple(self._queues.infos())))
             case m.PreviewDrain():
                 return asker.answer(self._preview(message.names))
+            case m.ListSpans():
+                return asker.answer(self._chronicle.list_spans(message, now))
             case m.Why():
                 return asker.answer(self._why(message.id, now))
             case _:
@@ -205,7 +212,7 @@ class Desk:
         return m.MoveList(tuple(preview_drain(set(names), self._manager, self._holdings, self._board.attempts.job_of)))
 
     def _why(self, name: str, now: Instant) -> m.Message:
-        if text := self._explainer.why(name, now):
+        if text := self.explainer.why(name, now):
             return m.Explanation(text)
         lists = "`leaselet jobs`, `leases`, `actors`, `nodes` and `queues` list them"
         return m.Refused(

@@ -16,8 +16,7 @@ from lease_core.nodes import Mark, NodeSpec, NodeState
 _Row = TypeVar("_Row")
 
 
-@dataclass(frozen=True, slots=True)
-class StoredNode:
+class StoredNode(msgspec.Struct, frozen=True):
     spec: NodeSpec
     state: NodeState
     mark: Mark
@@ -27,7 +26,7 @@ class StoredNode:
 
 
 class Table(StrEnum):
-    """Each row is a name and a dataclass as JSON. So the fields of those dataclasses are the stored format.
+    """Each row is a name and a record as JSON. So the fields of those records are the stored format.
 
     A field may be added if it has a default. The fixtures in tests/fixtures catch any other change.
     """

@@ -123,6 +123,10 @@ class WaitingLine:
         tickets = self._shapes.get(group.shape, {}).get(group)
         return iter(tickets.by_age if tickets else ())
 
+    def census(self) -> Iterator[tuple[Ticket, int]]:
+        """Each group's oldest ticket, and how many leases the group waits for."""
+        return ((tickets.by_age[0], tickets.leases) for groups in self._shapes.values() for tickets in groups.values())
+
     def demand_by_queue(self) -> dict[str, Counter[str]]:
         waiting: dict[str, Counter[str]] = {}
         for shape, groups in self._shapes.items():

@@ -145,7 +145,7 @@ class Registry:
         ):
             self.cells.on_changed(node.name, urgent=node.load.state is not before.state)
         if node.load.state is not before.state:
-            return [log("node state changed", node=node.name, state=node.load.state.value)]
+            return [log(f"node {node.load.state}", node=node.name, **_drain_fields(status.drain))]
         return []
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
@@ -189,6 +189,7 @@ class Registry:
     def _retire(self, node: NodeView, state: NodeState, now: Instant) -> list[Effect]:
         self._on_gone(node.name, state is NodeState.LEFT or node.load.state is NodeState.DRAINING, now)
         effects: list[Effect] = [CloseLink(node.link)] if node.link else []
+        drain = _drain_fields(self._records[node.name].drain)
         self._take_out(node)
         nothing = _nothing_of(node.spec)
         self._view.update(node, replace(node.load, version=node.load.version + 1, state=state, free=nothing))
@@ -198,7 +199,7 @@ class Registry:
             del self._records[oldest]
             self._touched[oldest] = None
             self._view.remove(oldest)
-        return [*effects, log(f"node {state}", node=node.name)]
+        return [*effects, log(f"node {state}", node=node.name, **drain)]
 
     def _take_out(self, node: NodeView) -> None:
         self._manager.on_unreachable(node)
@@ -211,3 +212,15 @@ class Registry:
 
 def _nothing_of(spec: NodeSpec) -> Room:
     return Room(gpus=(0,) * len(spec.gpu_ids), custom=tuple((name, 0) for name, _ in spec.total.custom))
+
+
+def _drain_fields(drain: DrainProgress | None) -> dict[str, object]:
+    if drain is None:
+        return {}
+    fields = {
+        "reason": drain.reason.value,
+        "requeued": drain.requeued,
+        "revoked": drain.revoked,
+        "killed": drain.killed,
+    }
+    return {**fields, "message": drain.message} if drain.message else {**fields}

@@ -51,7 +51,7 @@ class Explainer:
                 return self._actor(actor, now)
             return explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
         if ticket := self._manager.tickets.get(name):
-            return self._waiting(ticket, now)
+            return self.waiting(ticket, now)
         if name in self._view.nodes:
             text = explain.explain_node(self._registry.info(name, now), self._holdings.on_node(name), now)
             stuck = (actor for actor in self._actors.live.values() if actor.node == name and actor.reason)
@@ -80,7 +80,7 @@ class Explainer:
             )
         tickets = (member.ticket for member in service.members.values() if ordinal in ("", str(member.ordinal)))
         ticket = next(filter(None, tickets), None)
-        return "\n".join([*map(printable, lines), *([self._waiting(ticket, now)] if ticket else [])])
+        return "\n".join([*map(printable, lines), *([self.waiting(ticket, now)] if ticket else [])])
 
     def _actor(self, actor: Actor, now: Instant) -> str:
         name = f"Actor {actor.spec.name or actor.spec.id} ({actor.spec.class_name})"
@@ -88,7 +88,7 @@ class Explainer:
         if holding := self._holdings.find(actor.lease_id):
             lines.append(explain.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now))
         elif ticket := self._manager.tickets.get(actor.lease_id):
-            lines.append(self._waiting(ticket, now))
+            lines.append(self.waiting(ticket, now))
         return "\n".join(lines)
 
     def _job(self, job: Job, now: Instant) -> str:
@@ -110,12 +110,12 @@ class Explainer:
             if drain := self._registry.info(name, now).drain:
                 lines.append(f"{name} is draining{explain.deadline(drain)}.")
         if job.ticket:
-            lines.append(self._waiting(job.ticket, now))
+            lines.append(self.waiting(job.ticket, now))
         elif cause := hold_up(job):
             lines.append(f"{job.id}: {cause}.")
         return "\n".join(lines)
 
-    def _waiting(self, ticket: Ticket, now: Instant) -> str:
+    def waiting(self, ticket: Ticket, now: Instant) -> str:
         request, group, view = ticket.request, group_of(ticket), self._view
         lines = [
             f"{ticket.name or ticket.id} has waited {format_duration(now - ticket.since)} for {explain.wanted(group)}."

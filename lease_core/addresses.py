@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 DEFAULT_PORT = 7470
+DEFAULT_WEB_PORT = 7471
 LOOPBACK = "127.0.0.1"
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.%\w]+)\]|([\w.-]*))(?::(\d{1,5}))?", re.ASCII)

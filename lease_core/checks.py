@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import LimitExceeded
+from lease_core.history import OUTCOMES
 from lease_core.jobs import JobSpec, Layout, signal_name
 from lease_core.labels import check_labels, check_selectors
 from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape
@@ -69,6 +70,8 @@ def check_message(message: m.Message) -> None:
                 check_terms(info.account)
                 if info.node != message.node:
                     raise ValueError("a node can report only its own leases")
+            if any(ending.outcome not in OUTCOMES for ending in message.endings):
+                raise ValueError("a lease has ended in an unknown way")
 
 
 def check_job(spec: JobSpec) -> None:

@@ -38,6 +38,8 @@ class Launch:
 @dataclass(frozen=True, kw_only=True)
 class HeadLaunch(Launch):
     listen: str
+    # Where the dashboard and the metrics are served. None: on loopback, at the usual port if that is to be had.
+    dashboard: str | None = None
     # Printed once the head serves, with {address} filled in.
     banner: str = ""
     # A path or a PostgreSQL URL. None keeps nothing.
@@ -65,5 +67,8 @@ class AgentLaunch(Launch):
     labels: dict[str, str] = field(default_factory=dict)
     term_deadline_s: float = limits.SIGTERM_DEADLINE_S
     join_timeout_s: float = limits.JOIN_TIMEOUT_S
+    # The cloud whose spot notices to watch for, and its metadata service if that is not at the usual address.
+    spot: str | None = None
+    spot_url: str | None = None
     # For one script's own executor: workers keep its GPUs, thread settings and LEASELET_* variables.
     private: bool = False

@@ -156,6 +156,8 @@ class LeaseInfo(Struct, frozen=True):
     is_blocked: bool = False
     # A pool has suspended it, and it has lent its CPUs and GPUs.
     is_paused: bool = False
+    # Since its notice, if it has had one.
+    revoked_s: Seconds | None = None
 
     @property
     def demand(self) -> Demand:

@@ -28,6 +28,11 @@ MAX_WAITING_REQUESTS = 200_000
 # One field of a line in the head's or an agent's log.
 MAX_LOG_FIELD_CHARS = 8 * KIB
 
+# What the head remembers for `events`, `trace` and the dashboard; and what an agent keeps for a head that is away.
+MAX_EVENTS = 10_000
+MAX_SPANS = 50_000
+MAX_UNREPORTED_SPANS = 5000
+
 MAX_PEERS = 64
 MAX_TOMBSTONES = 50_000
 # Nodes that have left or are lost, but still count as known.

@@ -5,6 +5,7 @@ from msgspec import Struct
 from lease_core.actors import ActorInfo, ActorSpec
 from lease_core.bounds import Count, Measure, Seconds
 from lease_core.errors import ErrorCode
+from lease_core.history import Ending, Event, Span
 from lease_core.jobs import Command, JobInfo, JobSpec, LogChunk
 from lease_core.labels import Pairs
 from lease_core.leases import Account, EndCause, LeaseInfo, LeaseRequest, RevokeCause
@@ -247,6 +248,7 @@ class Status(Tagged, frozen=True):
     poll: Count = 0
     # The node's own clock, for the head to echo. 0 asks for no echo.
     stamp: Seconds = 0.0
+    endings: tuple[Ending, ...] = ()
 
 
 class Heard(Tagged, frozen=True):
@@ -690,6 +692,38 @@ class ServiceList(Tagged, frozen=True):
     services: tuple[ServiceInfo, ...]
 
 
+class ReadEvents(Tagged, frozen=True):
+    """Those after that number; or all, if the head is not the one that gave the last page."""
+
+    head: float = 0.0
+    after: Count = 0
+
+
+class EventPage(Tagged, frozen=True):
+    head: float
+    events: tuple[Event, ...]
+
+
+class ListSpans(Tagged, frozen=True):
+    last_s: Seconds
+
+
+class SpanList(Tagged, frozen=True):
+    now: float
+    spans: tuple[Span, ...]
+
+
+class FindDashboard(Tagged, frozen=True):
+    pass
+
+
+class Dashboard(Tagged, frozen=True):
+    """Each URL has a key in it."""
+
+    page: str
+    metrics: str
+
+
 Message = (
     Calls | Results | TakeBack | TakenBack | Output
     | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
@@ -706,6 +740,7 @@ Message = (
     | ListNodes | NodeList | ListLeases | LeaseList | Why | Explanation | PreviewDrain | MoveList
     | SetQueue | DeleteQueue | ListQueues | QueueList
     | SubmitJob | ListJobs | WaitJob | CancelJob | RetryJob | JobList | ReadLogs | LogPage
+    | ReadEvents | EventPage | ListSpans | SpanList | FindDashboard | Dashboard
 )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """Runs Python work on machines that can leave at any moment, and loses none of it.
 
-The names in `__all__`, and `leaselet.aio`, are the public interface. All else is private.
+The names in `__all__`, `leaselet.aio` and `leaselet.joblib` are the public interface. All else is private.
 """
 
 import importlib

@@ -24,6 +24,7 @@ from lease_core.leases import LeaseKind
 from lease_core.quantities import check_count
 from leaselet import _at_exit, _home, _mapping
 from leaselet._blocking import blocked
+from leaselet._capacity import capacity
 from leaselet._inputs import ship
 from leaselet._options import ExecutorOptions, Options, check_options
 from leaselet._processes import private_cluster
@@ -69,9 +70,9 @@ class _Core:
             with blocked():
                 self._closed.wait()
 
-    def interrupt(self) -> None:
+    def interrupt(self, wait: bool = True) -> None:
         self._post(partial(self.pool.abort, partial(LeaseRevoked, "the executor was interrupted"), cancels=True))
-        self.shut_down()
+        self.shut_down(wait)
 
     def _post(self, command: Callable[[], None]) -> None:
         def run() -> None:
@@ -145,9 +146,16 @@ class Executor(concurrent.futures.Executor):
             rerun=options.rerun,
             idle_timeout_s=idle_timeout_s if options.idle_timeout_s is None else options.idle_timeout_s,
         )
+        self._given_max_workers, self._shape = max_workers, request.shape
         self._core = _Core(session, settings, owned.pop_all())
         self._submitter = Submitter(session, self._core.pool, options, setup)
         weakref.finalize(self, self._core.shut_down, wait=False).atexit = False
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask keeps this many tasks out at once. Without it, it would go by this machine's cores."""
+        # Twice, so that a worker need not wait for the client between one and the next.
+        return self._given_max_workers or 2 * capacity(self._core.session, self._shape)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """The function, its arguments and the globals that it uses are pickled as they are now."""
@@ -164,15 +172,17 @@ class Executor(concurrent.futures.Executor):
         buffersize: int | None = None,
         ordered: bool = True,
         return_exceptions: bool = False,
+        progress: bool = False,
     ) -> Iterator[_T]:
         """Like the built-in `map`.
 
         `buffersize` reads the input lazily, with that many calls or chunks out at once. `ordered=False`
         yields results as they come. `return_exceptions` yields an item's exception instead of raising it.
+        `progress` shows a bar on a terminal while the results are read.
         """
         until = None if timeout is None else time.monotonic() + timeout
         finished: SimpleQueue[Future[Any]] | None = None if ordered else SimpleQueue()
-        calls = self._map_calls(fn, iterables, chunksize, buffersize, finished.put if finished else None)
+        calls = self._map_calls(fn, iterables, chunksize, buffersize, finished.put if finished else None, progress)
         return _mapping.results(calls, finished, until, return_exceptions)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -196,10 +206,11 @@ class Executor(concurrent.futures.Executor):
         chunksize: int,
         buffersize: int | None,
         on_done: Callable[[Future[Any]], object] | None,
+        progress: bool,
     ) -> _mapping.MapCalls:
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
-        return _mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done)
+        return _mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done, progress)
 
     def _submitter_for(self, function: Callable[..., Any]) -> _mapping.Submit:
         """Pickles the function once for all of a map's items."""

@@ -302,6 +302,7 @@ class Executor:
         buffersize: int | None = None,
         ordered: bool = True,
         return_exceptions: bool = False,
+        progress: bool = False,
     ) -> AsyncIterator[_T]:
         """Use it with `async for`."""
         loop = asyncio.get_running_loop()
@@ -313,19 +314,22 @@ class Executor:
 
         async def results(calls: _mapping.MapCalls) -> AsyncIterator[_T]:
             try:
-                while calls.open:
-                    if ordered:
-                        calls.next_in_order().add_done_callback(on_done)
-                    async with asyncio.timeout_at(until):
-                        with blocked():
-                            future = await finished.get()
-                    calls.submit_next()
-                    for outcome in calls.outcomes(future, return_exceptions):
-                        yield outcome
+                with calls.showing():
+                    while calls.open:
+                        if ordered:
+                            calls.next_in_order().add_done_callback(on_done)
+                        async with asyncio.timeout_at(until):
+                            with blocked():
+                                future = await finished.get()
+                        calls.submit_next()
+                        for outcome in calls.outcomes(future, return_exceptions):
+                            yield outcome
             finally:
                 calls.cancel()
 
-        return results(self._executor._map_calls(fn, iterables, chunksize, buffersize, None if ordered else on_done))
+        return results(
+            self._executor._map_calls(fn, iterables, chunksize, buffersize, None if ordered else on_done, progress)
+        )
 
     async def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         await _in_thread(lambda: self._executor.shutdown(wait, cancel_futures=cancel_futures))

@@ -28,6 +28,7 @@ class Lease:
     link: Link = ""
     expires_at: Instant | None = None
     revoked_for: RevokeCause | None = None
+    revoked_at: Instant | None = None
     kill_at: Instant | None = None
     # Set once nothing more may run under it. The first cause stands.
     ending: EndCause | None = None

@@ -142,7 +142,7 @@ class LocalLeaseManager:
         """A drain or a reclaim still stands, and its owner will return it."""
         if lease.state is LeaseState.SUSPENDED or lease.revoked_for not in (None, RevokeCause.RECALL):
             return []
-        lease.revoked_for = None
+        lease.revoked_for = lease.revoked_at = None
         self.ledger.pause(lease)
         return [WarnWorker(lease.worker, None, is_revoked=False)]
 
@@ -164,6 +164,8 @@ class LocalLeaseManager:
         """Gives notice, or changes the cause and deadline of a notice already given."""
         is_first = lease.revoked_for is None
         lease.revoked_for, lease.kill_at = cause, kill_at
+        if is_first:
+            lease.revoked_at = now
         self._wind_down(lease)
         if kill_at is not None:
             heapq.heappush(self._alarms, (kill_at, lease.id))

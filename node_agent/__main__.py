@@ -62,9 +62,12 @@ async def _serve(launch: AgentLaunch, spawner: Spawner, scratch: Path) -> None:
         process.announce(launch, address=spec.address)
         await stopped.wait()
 
-    await process.first_of(
-        launch, announce(), stopped.wait(), agent.watch(), agent.stay_joined(), agent.leave_when_drained()
-    )
+    jobs = [announce(), stopped.wait(), agent.watch(), agent.stay_joined(), agent.leave_when_drained()]
+    if launch.spot:
+        from node_agent import spot
+
+        jobs.append(spot.watch(launch.spot, launch.spot_url, launch.term_deadline_s, agent.terminate))
+    await process.first_of(launch, *jobs)
     if not stopped.is_set():
         # Lets the reply to an idle drain get out.
         await server.stop(grace_s=0.2)

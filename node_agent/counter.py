@@ -16,7 +16,7 @@ from local_mgr.manager import LocalLeaseManager
 class LeaseCounter:
     """Its methods give the local manager's effects as they are; `translate` turns those into replies."""
 
-    def __init__(self, spec: NodeSpec, local: LocalLeaseManager, on_ended: Callable[[EndCause], None]) -> None:
+    def __init__(self, spec: NodeSpec, local: LocalLeaseManager, on_ended: Callable[[Lease, EndCause], None]) -> None:
         self._spec = spec
         self._local = local
         self._on_ended = on_ended
@@ -145,7 +145,7 @@ class LeaseCounter:
 
     def _report_end(self, ended: LeaseEnded) -> list[Effect]:
         lease = ended.lease
-        self._on_ended(ended.cause)
+        self._on_ended(lease, ended.cause)
         effects: list[Effect] = [asker.answer(m.Done()) for asker in self._returners.pop(lease.id, ())]
         senders = self._senders.pop(lease.id)
         if lease.link:

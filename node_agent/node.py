@@ -13,10 +13,12 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Pace, Send, log
 from lease_core.errors import ErrorCode
+from lease_core.history import REQUEUED
 from lease_core.leases import RECALLABLE, EndCause, Instant, RevokeCause
 from lease_core.names import some
 from lease_core.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
 from local_mgr.effects import CancelFetch, FetchInputs, KillCommand, LeaseEnded
+from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 from node_agent.blobs.fetches import Evict, Fetched, Fetches
 from node_agent.commands.foreman import Foreman
@@ -249,6 +251,7 @@ class Node:
                 self._foreman.on_requeued(lease)
             else:
                 effects += self._counter.hand_back(lease)
+            self._reporter.on_ended(lease, REQUEUED)
             effects.append(log("lease requeued", lease=lease.id))
         return len(ungranted), effects
 
@@ -290,7 +293,8 @@ class Node:
             return [*effects, self._relay.pass_on(asker, m.Durably(answer), HEAD)]
         return [*effects, asker.answer(answer)]
 
-    def _count_end(self, cause: EndCause) -> None:
+    def _count_end(self, lease: Lease, cause: EndCause) -> None:
+        self._reporter.on_ended(lease, cause.value)
         if self._drain and cause is EndCause.KILLED:
             self._drain.killed += 1
 

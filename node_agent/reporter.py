@@ -1,9 +1,12 @@
 """Tells the head, and the peers that have forwarded something, how the node stands."""
 
+from collections import deque
+
 from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core.effects import Effect, Link, Send
+from lease_core.history import REQUEUED, Ending
 from lease_core.leases import Instant, LeaseInfo
 from lease_core.messages import Status
 from lease_core.nodes import DrainProgress, Mark, NodeLoad, NodeSpec, NodeState
@@ -25,6 +28,9 @@ class Reporter:
         # Launches that the head need not hear of at once, as it already counts them.
         self._launched: list[str] = []
         self._freed = local.ledger.freed
+        # Each of these gets its time at the end of the pass.
+        self._just_ended: list[tuple[Lease, str]] = []
+        self._ended: deque[tuple[Lease, str, Instant]] = deque(maxlen=limits.MAX_UNREPORTED_SPANS)
         self._poll = 0
         self._sent = self.load
         self._sent_at: Instant = 0.0
@@ -47,6 +53,9 @@ class Reporter:
     def on_launch(self, lease_ids: list[str]) -> None:
         self._launched += lease_ids
 
+    def on_ended(self, lease: Lease, outcome: str) -> None:
+        self._just_ended.append((lease, outcome))
+
     def on_head_poll(self, head: Link, number: int) -> None:
         self._poll = number
         self.owe(head)
@@ -65,6 +74,9 @@ class Reporter:
         """`head` is empty while there is no link to it."""
         effects: list[Effect] = []
         ledger = self._local.ledger
+        if self._just_ended:
+            self._ended += [(*ended, now) for ended in self._just_ended]
+            self._just_ended = []
         if not head:
             ledger.take_changed()
         elif head in self._owed or self._is_due(now):
@@ -74,7 +86,9 @@ class Reporter:
                 settled=(*self.take_settled(head), *self._launched),
                 leases=tuple(self._info(lease, now) for _, lease in changed if lease),
                 ended=tuple(lease_id for lease_id, lease in changed if lease is None),
+                endings=tuple(_ending(*ended, now) for ended in self._ended),
             )
+            self._ended.clear()
             self._launched = []
             effects.append(Send(head, status))
         for link, settled in self._owed.items():
@@ -113,4 +127,15 @@ class Reporter:
             parent=request.parent,
             is_blocked=lease.is_blocked,
             is_paused=lease.is_paused,
+            revoked_s=_since(lease.revoked_at, now),
         )
+
+
+def _ending(lease: Lease, outcome: str, at: Instant, now: Instant) -> Ending:
+    request, granted_at = lease.request, at if outcome == REQUEUED else lease.since
+    ages_s = now - granted_at, _since(lease.revoked_at, now), now - at
+    return Ending(request.id, request.kind, request.account, request.shape.demand, outcome, *ages_s)
+
+
+def _since(at: Instant | None, now: Instant) -> float | None:
+    return None if at is None else now - at

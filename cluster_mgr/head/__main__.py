@@ -27,25 +27,35 @@ from cluster_mgr.durable import StoreEffect, UnreadableRow
 from cluster_mgr.head.keeper import Keeper
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import Store, StoreError
+from cluster_mgr.head.web.door import Door
 from cluster_mgr.service import process
 from cluster_mgr.service.blob_folder import BlobFolder
 from cluster_mgr.service.host import Host
 from cluster_mgr.service.process import StartupError
 from cluster_mgr.service.server import Server, check_port
 from lease_core.addresses import is_wildcard, join_address, split_address
-from lease_core.effects import Effect, Send
+from lease_core.effects import Effect, Link, Send
 from lease_core.launch import HeadLaunch
-from lease_core.messages import Ask, Message
+from lease_core.messages import Answer, Ask, FindDashboard, Message
 from lease_core.rpc.security import Security
 
 _REOPEN_EVERY_S = 1.0
 
 
 class _Head(Host):
-    def __init__(self, coordinator: Coordinator, keeper: Keeper, delete_blob: Callable[[str], None]) -> None:
+    def __init__(
+        self, coordinator: Coordinator, keeper: Keeper, delete_blob: Callable[[str], None], door: Door
+    ) -> None:
         super().__init__(coordinator)
         self._keeper = keeper
         self._delete_blob = delete_blob
+        self._door = door
+
+    def receive(self, link: Link, message: Message) -> None:
+        if type(message) is Ask and type(message.message) is FindDashboard:
+            self.carry_out(Send(link, Answer(message.number, self._door.find())))
+        else:
+            super().receive(link, message)
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, StoreEffect):
@@ -79,7 +89,8 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) 
     host_name, port = split_address("--listen", launch.listen)
     # A standby does not listen, so that agents pass it by at once. Its mistakes must show now, though.
     check_port(host_name, port)
-    credentials = Security(launch.token).server_credentials(host_name)
+    security = Security(launch.token)
+    credentials, door = security.server_credentials(host_name), Door(launch, security)
     store = await _open_store(launch)
     keeper = Keeper(store)
     await keeper.become_leader()
@@ -89,17 +100,26 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) 
         coordinator = Coordinator(Random(), time.monotonic(), saved, time.time() - time.monotonic())
     except UnreadableRow as error:
         raise store.damaged(str(error)) from None
-    head = _Head(coordinator, keeper, blobs.delete)
+    head = _Head(coordinator, keeper, blobs.delete, door)
     blobs.on_stored = lambda blob_id: coordinator.blobs.on_stored(blob_id, time.monotonic())
     server = Server(host_name, port, launch.token, credentials)
+    door.open()
     await server.start(head, blobs)
     address = join_address(socket.gethostname() if is_wildcard(host_name) else host_name, server.port)
-    structlog.get_logger().info("head serving", address=address, store=store.name, tls=credentials is not None)
+    structlog.get_logger().info(
+        "head serving", address=address, store=store.name, tls=credentials is not None, dashboard=door.url
+    )
     if launch.banner:
         print(launch.banner.replace("{address}", address), flush=True)
     process.announce(launch, address=address)
     process.at_exit.append(keeper.resign)
-    await process.first_of(launch, head.tick(), keeper.keep(head.carry_out, head.order), keeper.until_lapsed())
+    await process.first_of(
+        launch,
+        head.tick(),
+        keeper.keep(head.carry_out, head.order),
+        keeper.until_lapsed(),
+        door.serve(head, coordinator),
+    )
     if not keeper.is_leader and not stopped.is_set():
         structlog.get_logger().warning("no longer the active head; starting again as a standby")
         # A new process has nothing left that it could act on.

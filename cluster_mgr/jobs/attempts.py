@@ -10,9 +10,10 @@ from cluster_mgr.jobs.job import Attempt, Item, Job, Rank
 from cluster_mgr.view import NodeView, View
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.effects import Effect, Link, Send
+from lease_core.effects import Effect, Link, Send, log
 from lease_core.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL, EXIT_TIME_LIMIT, Gang, LogChunk
 from lease_core.leases import EndCause, Instant, LeaseKind, LeaseRequest
+from lease_core.names import some
 
 _SIGKILL = 9
 
@@ -79,6 +80,10 @@ class Attempts:
             )
             effects.append(SendWhenSaved(node.link, order))
             first += count
+        # An array's items would drown all else.
+        if not spec.array:
+            names = some(dict.fromkeys(node.name for node in nodes))
+            effects.append(log("job placed", job=job.id, attempt=item.attempts, nodes=names))
         return effects
 
     def adopt(self, job: Job, item: Item) -> _Live:

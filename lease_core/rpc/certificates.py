@@ -6,6 +6,7 @@ certificate for itself. That gives away nothing: whoever has the token can alrea
 
 import functools
 import hashlib
+import ipaddress
 from datetime import UTC, datetime
 
 from cryptography import x509
@@ -45,8 +46,15 @@ def authority(token: str) -> bytes:
     return _sign(token, "Leaselet cluster CA", _authority_key(token), x509.BasicConstraints(ca=True, path_length=0))
 
 
-def issue(token: str, server_name: str) -> tuple[bytes, bytes]:
+def issue(token: str, *hosts: str) -> tuple[bytes, bytes]:
     """A new private key, and its certificate."""
     key = ec.generate_private_key(ec.SECP256R1())
-    certificate = _sign(token, server_name, key, x509.SubjectAlternativeName([x509.DNSName(server_name)]))
+    certificate = _sign(token, hosts[0], key, x509.SubjectAlternativeName(map(_name_of, dict.fromkeys(hosts))))
     return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()), certificate
+
+
+def _name_of(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host.encode("idna").decode())

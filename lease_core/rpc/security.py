@@ -37,19 +37,34 @@ class Security:
 
     def server_credentials(self, *hosts: str) -> grpc.ServerCredentials | None:
         """For a listener that is bound to, or reached as, these hosts."""
+        pair = self._key_and_certificate(hosts, [SERVER_NAME])
+        return grpc.ssl_server_credentials([pair]) if pair else None
+
+    def web_context(self, *hosts: str) -> ssl.SSLContext | None:
+        """The same for browsers, which check the host's name."""
+        if not (pair := self._key_and_certificate(hosts, [SERVER_NAME, *hosts])):
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # It reads only files, and the key must not touch a disk.
+        with open(os.memfd_create("leaselet-tls"), "wb", buffering=0) as file:
+            file.write(b"\n".join(pair))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context
+
+    def _key_and_certificate(self, hosts: tuple[str, ...], names: list[str]) -> tuple[bytes, bytes] | None:
         if self._is_off:
             return None
         key, certificate = _read("LEASELET_TLS_KEY"), _read("LEASELET_TLS_CERT")
         if key and certificate and self._own_authority:
             _check_pair(os.environ["LEASELET_TLS_CERT"], os.environ["LEASELET_TLS_KEY"])
-            return grpc.ssl_server_credentials([(key, certificate)])
+            return key, certificate
         if key or certificate or self._own_authority:
             raise AuthError("your own certificates need all three of --tls-ca, --tls-cert and --tls-key")
         if all(map(is_loopback, hosts)):
             return None
         from lease_core.rpc import certificates
 
-        return grpc.ssl_server_credentials([certificates.issue(self._token, SERVER_NAME)])
+        return certificates.issue(self._token, *names)
 
     def channel(self, address: str) -> grpc.Channel:
         if self.uses_tls(address):

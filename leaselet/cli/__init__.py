@@ -1,6 +1,6 @@
 """The `leaselet` command. Its modules are private."""
 
-from leaselet.cli import jobs, listing, operating, queues, services, serving, submitting
+from leaselet.cli import completing, jobs, listing, operating, queues, services, serving, submitting, watching
 from leaselet.cli.common import Commands
 
 main = Commands(
@@ -30,9 +30,13 @@ main = Commands(
         listing.leases,
         listing.actors,
         listing.why,
+        watching.dashboard,
+        watching.events,
+        watching.trace,
         operating.drain,
         operating.cordon,
         operating.uncordon,
         serving.ca,
+        completing.completion,
     ],
 )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -12,6 +14,8 @@ from lease_core.errors import NotFound
 from lease_core.jobs import ENDED, EXIT_OWN_FAILURE, JobState
 from lease_core.names import printable, some
 from lease_core.quantities import format_duration, parse_duration
+from leaselet import _progress
+from leaselet.cli import completing
 from leaselet.cli.common import ExitsAsItsJob, json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
@@ -20,7 +24,8 @@ if TYPE_CHECKING:
     from leaselet._records import JobRecord
 
 _SHOWN_ENDED = 20
-_jobs_argument = click.argument("ids", metavar="JOB...", nargs=-1, required=True)
+_BAR_EVERY_S = 0.25
+_jobs_argument = click.argument("ids", metavar="JOB...", nargs=-1, required=True, shell_complete=completing.jobs)
 
 
 def exit_code_of(record: JobRecord) -> int:
@@ -30,9 +35,9 @@ def exit_code_of(record: JobRecord) -> int:
 
 
 @click.command()
-@click.argument("ids", metavar="[JOB]...", nargs=-1)
+@click.argument("ids", metavar="[JOB]...", nargs=-1, shell_complete=completing.jobs)
 @click.option("--user", help="Only this user's.")
-@click.option("-q", "--queue", help="Only this queue's.")
+@click.option("-q", "--queue", shell_complete=completing.queues, help="Only this queue's.")
 @click.option("--state", type=click.Choice([state.value for state in JobState]), help="Only those in this state.")
 @click.option("-a", "--all", "shows_all", is_flag=True, help=f"In the table, more than {_SHOWN_ENDED} ended ones.")
 @json_option
@@ -55,7 +60,7 @@ def jobs(control: Control, ids: tuple[str, ...], shows_all: bool, as_json: bool,
 
 
 @click.command()
-@click.argument("job_id", metavar="JOB")
+@click.argument("job_id", metavar="JOB", shell_complete=completing.with_logs)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @click.option("--item", type=int, help="Only this index of an array.")
 @click.option("--rank", type=int, help="Only this rank of a gang.")
@@ -95,6 +100,8 @@ def wait(control: Control, ids: tuple[str, ...], timeout: str | None) -> None:
     codes = []
     for job_id in _checked(control, ids):
         try:
+            if _progress.is_shown():
+                _show_items(control, job_id, math.inf if until is None else until)
             record = Job(control, job_id).wait(None if until is None else max(0.0, until - time.monotonic()))
         except TimeoutError:
             raise TimeoutError(f"{job_id} has not ended within {timeout}") from None
@@ -125,6 +132,19 @@ def retry(control: Control, ids: tuple[str, ...]) -> None:
         record = control.retry_job(job_id)
         words = {"succeeded": "has succeeded; nothing runs again", "cancelled": f"is cancelled: {record.reason}"}
         click.echo(printable(f"{job_id} {words.get(record.state, f'is {record.state}')}"))
+
+
+def _show_items(control: Control, job_id: str, until: float) -> None:
+    """Until an array has ended, or until then. Any other job has nothing to count."""
+    from leaselet._job import patiently
+
+    with _progress.bar(job_id) as show:
+        poll, wait_s = partial(control.wait_job, job_id), 0.0
+        while (job := patiently(control, partial(poll, wait_s), until)) and job.items and job.state not in ENDED:
+            notes = [f"{job.items[state]:,} {state}" for state in ("running", "failed") if job.items[state]]
+            show(job.items["succeeded"] + job.items["failed"], job.items["total"], ", ".join(notes) or job.reason)
+            if (wait_s := min(_BAR_EVERY_S, until - time.monotonic())) <= 0:
+                break
 
 
 def _checked(control: Control, ids: tuple[str, ...]) -> list[str]:

@@ -13,6 +13,7 @@ from lease_core.names import check_name, some
 from lease_core.nodes import GONE
 from lease_core.quantities import format_duration
 from lease_core.resources import BUILT_IN
+from leaselet.cli import completing
 from leaselet.cli.common import json_option, with_cluster
 from leaselet.cli.tables import format_amounts, format_use, print_json, print_table
 
@@ -122,7 +123,7 @@ def actors(control: Control, doomed: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name", metavar="ID")
+@click.argument("name", metavar="ID", shell_complete=completing.anything)
 @with_cluster
 def why(control: Control, name: str) -> None:
     """Say why a job or a request waits, or what anything else that has a name is doing."""

@@ -12,6 +12,8 @@ from lease_core.labels import check_selectors, unmatched
 from lease_core.names import check_text, printable, some
 from lease_core.nodes import GONE, DrainReason
 from lease_core.quantities import format_duration, parse_duration
+from leaselet import _progress
+from leaselet.cli import completing
 from leaselet.cli.common import json_option, read_selectors, with_cluster
 from leaselet.cli.tables import format_amounts, print_json, print_table
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 _SHOW_HOLDERS_EVERY_S = 1.0
 
-_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1)
+_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1, shell_complete=completing.nodes)
 _selector_option = click.option(
     "-l",
     "--selector",
@@ -84,7 +86,8 @@ def drain(
         for record in drains:
             click.echo(_summary(record))
     else:
-        drains = _wait(control, drains)
+        with _progress.bar(f"Draining {some(targets, 3)}") as show:
+            drains = _wait(control, drains, show)
     refusals += [
         f"{record.node} was uncordoned before it was empty"
         for record in drains
@@ -156,12 +159,14 @@ def _preview(control: Control, names: list[str], deadline_s: float | None, reaso
         click.echo("With no --deadline, running commands and calls finish where they are.")
 
 
-def _wait(control: Control, drains: list[DrainRecord]) -> list[DrainRecord]:
+def _wait(control: Control, drains: list[DrainRecord], show: _progress.Show) -> list[DrainRecord]:
     shown: dict[str, object] = {}
     look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S / 4
     try:
         for drains in control.follow(drains):  # noqa: B020
             is_time = time.monotonic() >= look_at
+            if _progress.is_shown():
+                _show_leases_gone(control, drains, show)
             for record in drains:
                 if record.state != "draining":
                     if shown.get(record.node) != record.state:
@@ -181,6 +186,15 @@ def _wait(control: Control, drains: list[DrainRecord]) -> list[DrainRecord]:
         click.echo("\nThe drain goes on; `leaselet uncordon` undoes it.", err=True, nl=False)
         raise
     return drains
+
+
+def _show_leases_gone(control: Control, drains: list[DrainRecord], show: _progress.Show) -> None:
+    if draining := [record for record in drains if record.state == "draining"]:
+        nodes = control.nodes(record.node for record in draining)
+        held = int(sum(node.total["slots"] - node.free["slots"] for node in nodes if node.state == "draining"))
+        total = max(held, sum(record.revoked for record in drains))
+        left_s = max((record.seconds_left for record in draining if record.seconds_left is not None), default=None)
+        show(total - held, total, "leases" if left_s is None else f"leases, {format_duration(left_s)} left")
 
 
 def _summary(record: DrainRecord) -> str:

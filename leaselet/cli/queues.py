@@ -10,6 +10,7 @@ import click
 from lease_core.errors import NotFound
 from lease_core.names import unknown
 from lease_core.quantities import format_number
+from leaselet.cli import completing
 from leaselet.cli.common import json_option, read_number, read_pairs, with_cluster
 from leaselet.cli.tables import format_amounts, print_json, print_table
 
@@ -32,7 +33,7 @@ def queue() -> None:
 
 
 @queue.command("set")
-@click.argument("name")
+@click.argument("name", shell_complete=completing.queues)
 @click.option("--weight", type=float, help="Its part of a full cluster, against the others'. [at first: 1]")
 @click.option("--guarantee", metavar="RESOURCE=AMOUNT", multiple=True, help="What it can always take back: gpus=8.")
 @click.option("--cap", metavar="RESOURCE=AMOUNT", multiple=True, help="The most that it may hold: memory=1TiB.")
@@ -46,7 +47,7 @@ def set_queue(control: Control, name: str, weight: float | None, guarantee: tupl
 
 
 @queue.command("delete")
-@click.argument("name")
+@click.argument("name", shell_complete=completing.queues)
 @with_cluster
 def delete_queue(control: Control, name: str) -> None:
     """Delete a queue that has no work."""

@@ -9,6 +9,8 @@ import click
 from lease_core.errors import LeaseletError
 from lease_core.messages import ApplyService, WatchService
 from lease_core.names import printable, some
+from leaselet import _progress
+from leaselet.cli import completing
 from leaselet.cli.common import json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
@@ -34,7 +36,7 @@ def apply(control: Control, file: str, wait: bool) -> None:
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("name")
+@click.argument("name", shell_complete=completing.services)
 @click.argument("replicas", type=int)
 @_wait_option
 @with_cluster
@@ -45,7 +47,7 @@ def scale(control: Control, name: str, replicas: int, wait: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completing.services)
 @_wait_option
 @with_cluster
 def undo(control: Control, name: str, wait: bool) -> None:
@@ -55,7 +57,7 @@ def undo(control: Control, name: str, wait: bool) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completing.services)
 @with_cluster
 def delete(control: Control, name: str) -> None:
     """Stop a service, and forget it and its logs."""
@@ -64,7 +66,7 @@ def delete(control: Control, name: str) -> None:
 
 
 @click.command()
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completing.services)
 @json_option
 @with_cluster
 def services(control: Control, name: str | None, as_json: bool) -> None:
@@ -96,20 +98,26 @@ def _find(control: Control, name: str) -> Service:
 
 
 def _follow(service: Service, record: ServiceRecord, waits: bool) -> None:
-    shown = ""
-    while waits and record.state not in ("ready", "halted"):
-        try:
-            record = service.wait(timeout=2)
-        except TimeoutError:
-            record = service.status()
-            cause = next((f"; member {m.ordinal}: {m.reason}" for m in record.members if m.reason), "")
-            if shown != (shown := _summary(record) + printable(cause)):
-                click.echo(shown, err=True)
+    shown, has_bar = "", _progress.is_shown()
+    with _progress.bar(record.name) as show:
+        while waits and record.state not in ("ready", "halted"):
+            rolled = sum(m.state == "ready" and m.revision == record.revision for m in record.members)
+            show(rolled, record.replicas, record.state + _cause(record))
+            try:
+                record = service.wait(timeout=0.25 if has_bar else 2)
+            except TimeoutError:
+                record = service.status()
+                if not has_bar and shown != (shown := _summary(record) + _cause(record)):
+                    click.echo(shown, err=True)
     if waits and record.state == "halted":
         raise LeaseletError(
             f"{record.name} has halted: {record.reason}. See `leaselet logs {record.name}`, or `leaselet undo`"
         )
     click.echo(_summary(record))
+
+
+def _cause(record: ServiceRecord) -> str:
+    return printable(next((f"; member {m.ordinal}: {m.reason}" for m in record.members if m.reason), ""))
 
 
 def _ready(record: ServiceRecord) -> int:

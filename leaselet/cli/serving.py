@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import click
 
 from lease_core import limits
-from lease_core.addresses import DEFAULT_PORT, LOOPBACK, join_address, split_address
+from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, join_address, split_address
 from lease_core.errors import LeaseletError
 from lease_core.launch import AgentLaunch, HeadLaunch
 from lease_core.names import check_name
@@ -105,12 +105,26 @@ def down() -> None:
     help="A SQLite file, or a postgresql:// URL that standby heads share. "
     "[default: LEASELET_STORE, or LEASELET_HOME/head.db]",
 )
+@click.option(
+    "--dashboard",
+    metavar="HOST:PORT",
+    help=f"Where to serve the dashboard and /metrics. [default: {LOOPBACK}:{DEFAULT_WEB_PORT}, or else a free port]",
+)
 @click.option("--blob-dir", metavar="DIRECTORY", help="For stored values and workdirs. [default: beside the store]")
 @_blob_space_option
 @tls_options
-def head(listen: str, token_file: Path | None, store: str | None, blob_dir: str | None, blob_space: str | None) -> None:
+def head(
+    listen: str,
+    token_file: Path | None,
+    store: str | None,
+    dashboard: str | None,
+    blob_dir: str | None,
+    blob_space: str | None,
+) -> None:
     """Run the head of a cluster, or a standby for it."""
     host, port = split_address("--listen", listen)
+    if dashboard is not None:
+        split_address("--dashboard", dashboard)
     if token_file is None and os.environ.get("LEASELET_TOKEN"):
         token, source = _home.find_token(), "this head's LEASELET_TOKEN"
     else:
@@ -127,7 +141,7 @@ def head(listen: str, token_file: Path | None, store: str | None, blob_dir: str 
         )
     store = store or str(_home.home() / "head.db")
     blobs = _blob_settings(blob_dir or (str(_home.home() / "blobs") if "://" in store else None), blob_space)
-    _become(HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store, **blobs))
+    _become(HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store, dashboard=dashboard, **blobs))
 
 
 @click.command()
@@ -147,7 +161,7 @@ def head(listen: str, token_file: Path | None, store: str | None, blob_dir: str 
     metavar="DURATION",
     default=f"{limits.SIGTERM_DEADLINE_S:g}s",
     show_default=True,
-    help="The deadline of the drain that SIGTERM starts.",
+    help="The deadline of the drain that SIGTERM starts, or a spot notice that has no time in it.",
 )
 @click.option(
     "--join-timeout",
@@ -156,6 +170,8 @@ def head(listen: str, token_file: Path | None, store: str | None, blob_dir: str 
     show_default=True,
     help="How long to wait for the head at the start. Once joined, the agent waits for ever.",
 )
+@click.option("--spot", type=click.Choice(["aws", "gcp", "azure"]), help="Drain at this cloud's spot notice.")
+@click.option("--spot-url", metavar="URL", help="The cloud's metadata service. [default: its link-local address]")
 @click.option("--blob-dir", metavar="DIRECTORY", help="Where to make its cache. [default: the temporary folder]")
 @_blob_space_option
 @tls_options
@@ -169,6 +185,8 @@ def agent(
     labels: tuple[str, ...],
     term_deadline: str,
     join_timeout: str,
+    spot: str | None,
+    spot_url: str | None,
     blob_dir: str | None,
     blob_space: str | None,
     **sizes: Any,
@@ -182,7 +200,11 @@ def agent(
         advertise, port = split_address("--advertise", advertise, default_port=-1)
         if port >= 0:
             raise ValueError("--advertise takes a host alone; the port is the one in --listen")
+    if spot_url is not None and not spot:
+        raise ValueError("--spot-url needs --spot, to say which cloud it is")
     settings |= _blob_settings(blob_dir, blob_space) | {
+        "spot": spot,
+        "spot_url": None if spot_url is None else _check_spot_url(spot_url),
         "name": None if name is None else check_name("--name", name),
         "term_deadline_s": parse_duration("--term-deadline", term_deadline),
         "join_timeout_s": parse_duration("--join-timeout", join_timeout),
@@ -198,6 +220,13 @@ def ca(token_file: Path | None) -> None:
     from lease_core.rpc.certificates import authority
 
     click.echo(authority(_home.read_token(token_file) if token_file else _home.find_token()), nl=False)
+
+
+def _check_spot_url(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        if url.startswith("http://"):
+            return f"http://{join_address(*split_address('', url.removeprefix('http://').rstrip('/'), 80))}"
+    raise ValueError(f"--spot-url must be http://HOST or http://HOST:PORT, not {url!r}")
 
 
 def _blob_settings(folder: str | None, space: str | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import click
 from lease_core.jobs import EXIT_SIGNAL, EXIT_TIME_LIMIT, Layout
 from lease_core.leases import Strategy
 from lease_core.names import printable
+from leaselet.cli import completing
 from leaselet.cli.common import ExitsAsItsJob, read_numbers, read_pairs, read_selectors, with_cluster
 from leaselet.cli.jobs import exit_code_of
 
@@ -35,9 +36,9 @@ _OPTIONS = [
     click.option("--layout", type=click.Choice([layout.value for layout in Layout]), help="[default: pack]"),
     click.option("-l", "--label", "--labels", "labels", metavar="KEY=SELECTOR", multiple=True, help="Such as zone=a."),
     click.option("--strategy", type=click.Choice([strategy.value for strategy in Strategy]), help="[default: hybrid]"),
-    click.option("--node", help="Only this node."),
-    click.option("--prefer-node", help="This node, if it has room."),
-    click.option("-q", "--queue", help="[default: default]"),
+    click.option("--node", shell_complete=completing.nodes, help="Only this node."),
+    click.option("--prefer-node", shell_complete=completing.nodes, help="This node, if it has room."),
+    click.option("-q", "--queue", shell_complete=completing.queues, help="[default: default]"),
     click.option("--priority", type=int, help="Within the queue, higher goes first. [default: 0]"),
     click.option(
         "--preemptible/--no-preemptible",
@@ -45,7 +46,13 @@ _OPTIONS = [
         help="May be revoked for a share or a priority; or only by a drain. [default: for a guarantee]",
     ),
     click.option("--best-effort", is_flag=True, default=None, help="Use only idle room, and give it up first."),
-    click.option("--after", metavar="JOB", multiple=True, help="Wait for it to succeed; else this is cancelled."),
+    click.option(
+        "--after",
+        shell_complete=completing.jobs,
+        metavar="JOB",
+        multiple=True,
+        help="Wait for it to succeed; else this is cancelled.",
+    ),
     click.option("--time-limit", metavar="DURATION", help="For each attempt, such as 1h30m."),
     click.option("--signal", metavar="NAME", help="What tells the command to save and exit. [default: TERM]"),
     click.option("--grace", metavar="DURATION", help="From that signal to the kill. [default: 30s]"),

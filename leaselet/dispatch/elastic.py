@@ -134,7 +134,7 @@ class ElasticPool(Pool):
             len(member.lane.calls) > len(member.errands) for member in self.members.values()
         )
         is_over = bool(self.broken) or (self._is_closing and not has_calls)
-        report = replace(self.report, remaining=max(self._remaining, has_calls), is_closed=is_over)
+        report = replace(self.report, remaining=max(self._remaining, float(has_calls)), is_closed=is_over)
         if report != self.report:
             self.report = report
             self._router.head_line.report(self)

@@ -75,7 +75,7 @@ class _Run:
 
 
 class Foreman:
-    def __init__(self, local: LocalLeaseManager, head: Link, on_ended: Callable[[EndCause], None]) -> None:
+    def __init__(self, local: LocalLeaseManager, head: Link, on_ended: Callable[[Lease, EndCause], None]) -> None:
         self.spool = Spool()
         self._local = local
         self._head = head
@@ -217,7 +217,6 @@ class Foreman:
             effect = self._local.on_command_exited(self._runs[effect.lease_id].lease, EndCause.WITHDRAWN, "")
         run = self._runs.pop(effect.lease.id)
         cause, detail = effect.cause, effect.detail
-        self._on_ended(cause)
         if run.failure:
             cause, detail = EndCause.RETURNED, run.failure
         elif run.started_at is None and cause is not EndCause.EXPIRED:
@@ -227,6 +226,7 @@ class Foreman:
             cause, detail = EndCause.TIME_LIMIT, f"ran past its time_limit of {limit}"
         elif run.signalled_for is EndCause.REVOKED:
             cause = EndCause.REVOKED
+        self._on_ended(run.lease, EndCause.KILLED if effect.cause is EndCause.KILLED else cause)
         self._drop_followers(run)
         self.spool.add_exit(m.Exited(run.lease.id, cause, run.code, detail, run.ran_s), is_urgent=not run.is_followed)
         self._attached.pop(run.lease.id, None)

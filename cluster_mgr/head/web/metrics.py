@@ -1,0 +1,77 @@
+"""Prometheus metrics. No label names a node, a user or a job, so there are as many series for 2,000 nodes as for 2."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from cluster_mgr.coordinator import Coordinator
+from cluster_mgr.head.web import census
+from lease_core.actors import ActorState
+from lease_core.history import OUTCOMES
+from lease_core.jobs import JobState
+from lease_core.leases import LeaseState
+from lease_core.nodes import NodeState
+from lease_core.resources import UNIT
+from lease_core.services import MemberState
+
+# Each has its own metrics, as their units differ. Custom resources are unbounded, and so are left out.
+_RESOURCES = {"cpus": ("cpus", "CPUs", UNIT), "gpus": ("gpus", "GPUs", UNIT), "memory": ("memory_bytes", "Memory", 1)}
+
+
+def registry(coordinator: Coordinator) -> CollectorRegistry:
+    made = CollectorRegistry()
+    made.register(_Cluster(coordinator))
+    ProcessCollector(registry=made)
+    return made
+
+
+class _Cluster(Collector):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._head = coordinator
+
+    def collect(self) -> Iterator[Metric]:
+        head, now = self._head, time.monotonic()
+        count = census.take(head, now)
+        live_states = (state for state in LeaseState if state is not LeaseState.RELEASED)
+        services = (head.services.info(service, now) for service in head.services.services.values())
+        members: Counter[str] = Counter(member.state for info in services for member in info.members)
+        actors: Counter[str] = Counter(actor.state for actor in head.actors.live.values())
+        yield _by_state("nodes", "Nodes that the head knows.", NodeState, count.nodes)
+        yield _by_state("leases", "Live leases, and those that are waited for.", live_states, count.leases)
+        yield _by_state("jobs", "Live jobs, and the ended ones that are remembered.", JobState, count.jobs)
+        yield _by_state("actors", "Live actors.", (s for s in ActorState if s is not ActorState.DEAD), actors)
+        yield _by_state("service_members", "Members of all services.", MemberState, members)
+        yield GaugeMetricFamily("leaselet_longest_wait_seconds", "Age of the oldest waiting request.", count.longest_s)
+        queues = head.queues.infos()
+        for resource, (name, noun, unit) in _RESOURCES.items():
+            for what, amounts in (("capacity", count.total), ("used", count.used)):
+                text = f"{noun} {'of' if what == 'capacity' else 'held on'} the nodes that are present."
+                yield GaugeMetricFamily(f"leaselet_{what}_{name}", text, amounts[resource] / unit)
+            for what, verb in (("held", "holds"), ("deserved", "deserves"), ("waiting", "waits for")):
+                family = GaugeMetricFamily(
+                    f"leaselet_queue_{what}_{name}", f"{noun} that a queue {verb}.", None, ["queue"]
+                )
+                for info in queues:
+                    family.add_metric([info.spec.name], dict(getattr(info, what)).get(resource, 0) / unit)
+                yield family
+        ended = {outcome: head.chronicle.outcome_counts[outcome] for outcome in OUTCOMES}
+        yield _counter("leases_ended", "Leases that have left a node, by how.", "outcome", ended)
+        yield _counter("events", "Events, as `leaselet events` names them.", "event", head.chronicle.event_counts)
+
+
+def _by_state(name: str, text: str, states: Iterable[str], counts: Mapping[str, int]) -> Metric:
+    family = GaugeMetricFamily(f"leaselet_{name}", text, labels=["state"])
+    for state in states:
+        family.add_metric([str(state)], counts[state])
+    return family
+
+
+def _counter(name: str, text: str, label: str, counts: Mapping[str, int]) -> Metric:
+    family = CounterMetricFamily(f"leaselet_{name}", text, labels=[label])
+    for value, count in counts.items():
+        family.add_metric([value], count)
+    return family
