@@ -27,6 +27,7 @@ from lease_core.errors import (
 
 if TYPE_CHECKING:
     from leaselet import aio as aio
+    from leaselet import joblib as joblib
     from leaselet._actor import ActorHandle
     from leaselet._client import Client, connect
     from leaselet._elastic import ElasticPool, PoolMemberRecord
@@ -114,8 +115,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "aio":
-            return importlib.import_module("leaselet.aio")
+        if name in ("aio", "joblib"):
+            return importlib.import_module(f"leaselet.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'leaselet' has no attribute {name!r}")
         return globals().setdefault(name, getattr(importlib.import_module(f"leaselet.{_LAZY[name]}"), name))

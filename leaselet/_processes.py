@@ -125,11 +125,8 @@ class Launcher:
         self._parent_pid = parent_pid
         self._pid = os.getpid()
         self._scratch: Path | None = None
-        # Bound but not listening, it keeps the port from others and still lets each head in turn have it.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind((LOOPBACK, 0))
-        self.address = join_address(LOOPBACK, self._reservation.getsockname()[1])
+        self._reservations = contextlib.ExitStack()
+        self.address, self._dashboard = self._reserve_port(), self._reserve_port()
         if parent_pid is not None:
             _at_exit.register(_at_exit.Stage.STOP_CLUSTERS, self.close)
 
@@ -138,7 +135,12 @@ class Launcher:
         self._scratch = folder if is_scratch else None
         store, scratch = str(folder / "head.db") if folder else None, str(folder) if is_scratch else None
         launch = HeadLaunch(
-            token=self.token, parent_pid=self._parent_pid, listen=self.address, store=store, scratch=scratch
+            token=self.token,
+            parent_pid=self._parent_pid,
+            listen=self.address,
+            store=store,
+            scratch=scratch,
+            dashboard=self._dashboard,
         )
         return self._start("head", launch)
 
@@ -156,10 +158,17 @@ class Launcher:
     def close(self) -> None:
         if os.getpid() == self._pid:
             stop(self.children)
-            self._reservation.close()
+            self._reservations.close()
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
             _at_exit.unregister(self.close)
+
+    def _reserve_port(self) -> str:
+        # Bound but not listening, it keeps the port from others and still lets each head in turn have it.
+        holder = self._reservations.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        return join_address(LOOPBACK, holder.getsockname()[1])
 
     def _start(self, log_name: str, launch: HeadLaunch | AgentLaunch) -> Child:
         self.children.append(Child(launch, self._log_folder and self._log_folder / f"{log_name}.log"))

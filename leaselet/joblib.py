@@ -1,15 +1,13 @@
-"""Importing this gives joblib, and so scikit-learn, the backend "leaselet".
-
-with joblib.parallel_config("leaselet", cpus=2):
-    search.fit(X, y)
-"""
+"""Runs joblib's loops, and so scikit-learn's, on a cluster. Importing it registers the backend "leaselet"."""
 
 import operator
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, Unpack
 
 try:
+    import joblib
     from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, register_parallel_backend
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("leaselet.joblib needs joblib: pip install joblib", name=error.name) from None
@@ -20,12 +18,18 @@ from leaselet._client import Client, connect
 from leaselet._executor import Executor
 from leaselet._options import ExecutorOptions, check_options
 
-__all__ = ["LeaseletBackend"]
+__all__ = ["parallel_config"]
 
 
-class LeaseletBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Runs on `client`, or else where `leaselet.connect()` does. The options are an executor's."""
+def parallel_config(
+    client: Client | None = None, *, n_jobs: int = -1, **options: Unpack[ExecutorOptions]
+) -> AbstractContextManager[object]:
+    """Within it, joblib runs on `client`, or else where `leaselet.connect()` does. The options are an executor's."""
+    config: AbstractContextManager[object] = joblib.parallel_config(_Backend(client=client, **options), n_jobs=n_jobs)
+    return config
 
+
+class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     default_n_jobs = -1
 
@@ -73,4 +77,4 @@ class LeaseletBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[m
             executor._core.interrupt(wait=False)
 
 
-register_parallel_backend("leaselet", LeaseletBackend)
+register_parallel_backend("leaselet", _Backend)

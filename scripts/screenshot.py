@@ -27,11 +27,11 @@ def main(path: str) -> None:
         client.drain(client.job("job-1").status().nodes[0], deadline=5, message="new fans")
         os.environ["LEASELET_USER"] = "training"
         client.submit_job(["sleep", "999"], name="pretrain", nodes=4, gpus=2, **research)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page = browser.new_page(viewport={"width": 1400, "height": 1030})
         page.goto(*cli("dashboard", env=cluster.env).output())
         page.select_option("#window", "30")
         time.sleep(6)
-        page.screenshot(path=path, full_page=True)
+        page.screenshot(path=path)
 
 
 if __name__ == "__main__":

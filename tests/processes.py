@@ -1,12 +1,15 @@
 """For tests on real processes. They wait for a condition, never for a time."""
 
 import contextlib
+import http.client
 import json
 import os
 import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -131,3 +134,12 @@ class Program(subprocess.Popen):
 
 def cli(*args, env=None, inside=(), **options):
     return Program([*inside, sys.executable, "-m", "leaselet", *args], env, **options)
+
+
+def fetch(url, headers=None, body=None):
+    """A GET, or with a body a POST. It takes no proxy, and follows no redirect."""
+    parts = urlsplit(url)
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=PATIENCE_S)) as connection:
+        connection.request("GET" if body is None else "POST", url.partition(parts.netloc)[2], body, headers or {})
+        reply = connection.getresponse()
+        return SimpleNamespace(status=reply.status, text=reply.read().decode())

@@ -9,7 +9,6 @@ import asyncio
 import os
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -25,6 +24,7 @@ from cluster_mgr.blobs import DeleteBlob
 from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import StoreEffect, UnreadableRow
 from cluster_mgr.head.keeper import Keeper
+from cluster_mgr.head.own_host import host_to_dial
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import Store, StoreError
 from cluster_mgr.head.web.door import Door
@@ -33,7 +33,7 @@ from cluster_mgr.service.blob_folder import BlobFolder
 from cluster_mgr.service.host import Host
 from cluster_mgr.service.process import StartupError
 from cluster_mgr.service.server import Server, check_port
-from lease_core.addresses import is_wildcard, join_address, split_address
+from lease_core.addresses import join_address, split_address
 from lease_core.effects import Effect, Link, Send
 from lease_core.launch import HeadLaunch
 from lease_core.messages import Answer, Ask, FindDashboard, Message
@@ -89,7 +89,8 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) 
     host_name, port = split_address("--listen", launch.listen)
     # A standby does not listen, so that agents pass it by at once. Its mistakes must show now, though.
     check_port(host_name, port)
-    security = Security(launch.token)
+    # Now, as a lookup can be slow, and a term is short.
+    security, public_host = Security(launch.token), host_to_dial(host_name)
     credentials, door = security.server_credentials(host_name), Door(launch, security)
     store = await _open_store(launch)
     keeper = Keeper(store)
@@ -105,7 +106,7 @@ async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) 
     server = Server(host_name, port, launch.token, credentials)
     door.open()
     await server.start(head, blobs)
-    address = join_address(socket.gethostname() if is_wildcard(host_name) else host_name, server.port)
+    address = join_address(public_host, server.port)
     structlog.get_logger().info(
         "head serving", address=address, store=store.name, tls=credentials is not None, dashboard=door.url
     )

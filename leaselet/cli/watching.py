@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import socket
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -36,7 +35,7 @@ def dashboard(control: Control, metrics: bool) -> None:
     assert isinstance(found, m.Dashboard)
     click.echo(found.metrics if metrics else found.page)
     url, (head, _) = urlsplit(found.page), split_address("address", control.heads()[0])
-    if is_loopback(url.hostname or "") and not is_loopback(head) and head != socket.gethostname():
+    if is_loopback(url.hostname or "") and not is_loopback(head):
         tunnel = f"ssh -N -L {url.port}:{join_address(url.hostname or '', url.port or 0)} {head}"
         click.echo(f"That is on the head's loopback. From another machine, first run: {tunnel}", err=True)
 

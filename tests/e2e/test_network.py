@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import leaselet
 from lease_core.rpc import certificates
+from tests.e2e.test_manual import PAGES, blocks
 from tests.namespaces import Lan, why_unavailable
 from tests.processes import Program, cli, is_alive, reserved_address, wait_for, where
 from tests.proxy import Proxy
@@ -132,3 +135,28 @@ def test_the_users_own_certificates(spawn, tmp_path, monkeypatch):
         (["--tls-ca", "/nowhere"], "cannot read"),
     ):
         assert words in cli("head", "--listen", "127.0.0.1:0", *bad).finish().err
+
+
+def test_the_readmes_two_machines(lan, tmp_path):
+    """Its commands as they stand, on hosts whose names resolve to nothing."""
+    one, two = lan.host(), lan.host()
+    (source,) = (text for text in blocks("sh", PAGES[:1]).values() if "leaselet head" in text)
+    head_line, agent_line, run_line, drain_line = (line.split("#")[0].strip() for line in source.splitlines() if line)
+    lasts_until_moved = "time.sleep(999 * (os.environ['LEASELET_ATTEMPT'] == '1'))"
+    (tmp_path / "train.py").write_text(f"import os, time; print(os.uname().nodename, flush=True); {lasts_until_moved}")
+    with contextlib.ExitStack() as stack:
+
+        def type_at(host, line, name="one"):
+            env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LEASELET_HOME": str(tmp_path / name)}
+            typed = ["unshare", "--uts", "sh", "-c", f"hostname {name}; exec env -u LEASELET_TOKEN {line}"]
+            stack.callback((program := Program([*host.inside, *typed], env, cwd=tmp_path)).stop)
+            return program
+
+        assert type_at(one, head_line).line().startswith(f"The head is at {one.ip}:7470.")
+        agent_line = agent_line.replace("HEAD", one.ip).replace("...", (tmp_path / "one/token").read_text().strip())
+        for host, name in ((one, "one"), (two, "two")):
+            type_at(host, agent_line, name).log_until("joined")
+        running = type_at(one, run_line)
+        first = running.line()
+        assert f"{first} is drained" in type_at(one, drain_line.replace("NODE", first)).finish().out
+        assert {first, running.line()} == {"one", "two"} and running.finish().returncode == 0

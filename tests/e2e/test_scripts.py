@@ -317,7 +317,8 @@ def test_l5_a_dead_or_frozen_clients_running_queued_and_nested_work_goes(script,
 def test_importing_leaselet_or_asking_for_help_does_not_load_grpc(script):
     source = """
         import sys, leaselet, leaselet.cli
-        leaselet.cli.main(["agent", "--help"], standalone_mode=False)
+        for command in ([], *([name] for name in leaselet.cli.main.commands)):
+            leaselet.cli.main([*command, "--help"], standalone_mode=False)
         print("grpc" in sys.modules)
     """
     assert script(source).output()[-1] == "False"

@@ -111,6 +111,7 @@ def test_the_manuals_state_table_is_the_codes():
         r"^\| `(\w+)` \|.*\|(.*)\|$", manual.partition("## Lease states")[2].partition("\n## ")[0], re.MULTILINE
     )
     assert {state: set(re.findall(r"`(\w+)`", following)) for state, following in rows} == TRANSITIONS
+    assert set(re.findall(r"(\w+) --> (\w+)", manual)) == {(a, b) for a in TRANSITIONS for b in TRANSITIONS[a]}
 
 
 def test_recent_keeps_at_least_the_newer_half_and_never_more_than_its_bound():

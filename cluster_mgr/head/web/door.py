@@ -7,10 +7,11 @@ import importlib
 import socket
 
 from cluster_mgr.coordinator import Coordinator
+from cluster_mgr.head.own_host import host_to_dial
 from cluster_mgr.head.web.keys import Keys
 from cluster_mgr.service.host import Host
 from cluster_mgr.service.process import StartupError
-from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, is_wildcard, join_address, split_address
+from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, join_address, split_address
 from lease_core.launch import HeadLaunch
 from lease_core.messages import Dashboard
 from lease_core.rpc.security import Security
@@ -29,7 +30,7 @@ class Door:
             cause = "the port is in use" if error.errno == errno.EADDRINUSE else str(error.strerror).lower()
             where = join_address(host, port)
             raise StartupError(f"cannot listen on {where}: {cause}; pick another with --dashboard") from None
-        name = socket.gethostname() if is_wildcard(host) else host
+        name = host_to_dial(host)
         self._tls = security.web_context(host, name)
         self._keys = Keys(launch.token)
         self.url = f"{'https' if self._tls else 'http'}://{join_address(name, self._socket.getsockname()[1])}"

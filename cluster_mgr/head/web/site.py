@@ -5,6 +5,7 @@ A browser's key is in the path and not in a cookie, so no other page can borrow 
 
 import asyncio
 import logging
+import re
 import socket
 import ssl
 import time
@@ -128,10 +129,9 @@ class Site:
         return (await self._ask(m.Why(_name(request, "id")), m.Explanation)).text
 
     async def _logs(self, request: web.BaseRequest) -> object:
-        cursor = int(request.query.get("cursor", "0"))
-        if not 0 <= cursor < 2**63:
-            raise ValueError(f"{cursor} is no cursor")
-        page = await self._ask(m.ReadLogs(_name(request, "id"), cursor), m.LogPage)
+        if not re.fullmatch("[0-9]{1,18}", cursor := request.query.get("cursor", "0")):
+            raise ValueError("cursor must be 0, or that of the last page")
+        page = await self._ask(m.ReadLogs(_name(request, "id"), int(cursor)), m.LogPage)
         # As bytes, since a character can be split between two pages.
         data = b"".join(chunk.payload for chunk in page.chunks)
         return {"data": data, "cursor": page.cursor, "has_ended": page.has_ended}

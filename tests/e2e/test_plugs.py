@@ -1,0 +1,130 @@
+"""joblib, scikit-learn, Dask and grpcurl."""
+
+import json
+import multiprocessing
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import leaselet
+from tests.processes import Gate, Program, wait_for, where
+
+
+def through_a_drain(client, gate, compute):
+    """Kills what runs on the first node, once both nodes are at work."""
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(compute)
+        try:
+            wait_for(lambda: result.done() or len({node for node, _, _ in gate.arrivals()}) == 2)
+            assert result.done() or client.drain("node-1", deadline=0).killed == 1
+        finally:
+            gate.open()
+        value = result.result()
+    assert ("node-2", 2) in [(node, attempt) for node, _, attempt in gate.arrivals()]
+    return value
+
+
+def test_a_grid_search_gives_the_serial_answer_through_a_drain(start, gate):
+    from sklearn.datasets import load_iris
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.svm import SVC
+
+    def search(scoring):
+        found = GridSearchCV(SVC(), {"C": [0.01, 0.1, 1, 10], "gamma": [0.01, 1]}, scoring=scoring)
+        found.fit(*load_iris(return_X_y=True))
+        return found.best_params_, [found.cv_results_[f"split{n}_test_score"].tolist() for n in range(5)]
+
+    def on_the_cluster():
+        with leaselet.joblib.parallel_config(client):
+            return search(lambda model, X, y: gate() and model.score(X, y))
+
+    client = start(nodes=2, cpus=1).client()
+    assert through_a_drain(client, gate, on_the_cluster) == search(None)
+
+
+def test_a_dask_array_gives_the_serial_answer_through_a_drain(start, gate):
+    import dask
+    import dask.array as da
+    import numpy
+
+    def work(x):
+        return (x @ x.T).mean(axis=0), x.std()
+
+    x = da.random.default_rng(1).normal(size=(600, 600), chunks=200)
+    held = x.map_blocks(lambda block: gate() and block, meta=numpy.empty((0, 0)))
+    client = start(nodes=2, cpus=1).client()
+    means, spread = through_a_drain(client, gate, lambda: dask.compute(*work(held), scheduler=client.executor()))
+    serial = dask.compute(*work(x), scheduler="sync")
+    assert numpy.allclose(means, serial[0], rtol=1e-12, atol=0) and spread == serial[1]
+
+
+@pytest.mark.parametrize("library", ["dask", "joblib"])
+def test_they_fill_a_cluster_that_is_larger_than_this_machine(start, gate, library):
+    import dask
+    import joblib
+
+    count = 2 * os.cpu_count() + 1 if os.cpu_count() < 8 else 17
+    client = start(cpus=count).client()
+
+    def compute():
+        if library == "dask":
+            return list(dask.compute(*map(dask.delayed(lambda n: gate(n)), range(count)), scheduler=client.executor()))
+        with leaselet.joblib.parallel_config(client):
+            return joblib.Parallel()(joblib.delayed(gate)(n) for n in range(count))
+
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(compute)
+        try:
+            gate.wait_for(count)
+        finally:
+            gate.open()
+        assert result.result() == list(range(count))
+
+
+def test_joblib_takes_options_keeps_workers_warm_and_stops_at_an_error(cluster, client, monkeypatch, tmp_path):
+    import joblib
+
+    def fail_or_hang(number):
+        if number:
+            gate.wait_for(1)
+            raise KeyError("the cause")
+        gate()
+
+    gate, delayed = Gate(tmp_path / "gate"), joblib.delayed
+    for name, value in cluster.env.items():
+        monkeypatch.setenv(name, value)
+    with leaselet.joblib.parallel_config(node="node-2", cpus=2):
+        assert list(joblib.Parallel(return_as="generator")(delayed(where)() for _ in range(3))) == ["node-2"] * 3
+        assert joblib.Parallel()([delayed(os.getpid)()]) == joblib.Parallel()([delayed(os.getpid)()])
+    with joblib.parallel_config("leaselet"):
+        assert (joblib.effective_n_jobs(-1), joblib.effective_n_jobs(-2), joblib.effective_n_jobs(9)) == (4, 3, 9)
+        with pytest.raises(KeyError, match="the cause"):
+            joblib.Parallel()(map(delayed(fail_or_hang), range(2)))
+        wait_for(lambda: not client.leases())
+        with pytest.raises(multiprocessing.TimeoutError):
+            joblib.Parallel(timeout=0.1)([delayed(time.sleep)(999)])
+        assert joblib.Parallel(2)(delayed(abs)(-n) for n in range(500)) == list(range(500))
+    with pytest.raises(TypeError, match="did you mean cpus"):
+        joblib.parallel_config("leaselet", cpu=1)
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
+def test_grpcurl_needs_no_proto_file(start):
+    cluster = start()
+
+    def grpcurl(*args, data=None):
+        token = "-expand-headers", "-H", "authorization: Bearer ${LEASELET_TOKEN}"
+        body = ["-d", json.dumps(data)] if data else []
+        return "\n".join(
+            Program(["grpcurl", "-plaintext", *token, *body, cluster.address, *args], cluster.env).output()
+        )
+
+    services = grpcurl("list").split()
+    assert "leaselet.v1.Leaselet" in services and "rpc DrainNode" in grpcurl("describe", "leaselet.v1.Leaselet")
+    assert all(grpcurl("describe", service) for service in services)
+    granted = json.loads(grpcurl("leaselet.v1.Leaselet/RequestLease", data={"lease_id": "mine"}))
+    drained = json.loads(grpcurl("leaselet.v1.Leaselet/DrainNode", data={"node": "node-1", "deadline_s": 0}))
+    assert (granted["grant"]["node"], drained["node"]["drain"]["revoked"]) == ("node-1", "1")
