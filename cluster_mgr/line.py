@@ -119,6 +119,9 @@ class WaitingLine:
     def with_shape(self, shape: Shape) -> list[Ticket]:
         return [ticket for tickets in self._shapes.get(shape, {}).values() for ticket in tickets.by_age]
 
+    def count_with_shape(self, shape: Shape) -> list[tuple[Account, int]]:
+        return [(group.account, len(tickets.by_age)) for group, tickets in self._shapes.get(shape, {}).items()]
+
     def oldest_first(self, group: Group) -> Iterator[Ticket]:
         tickets = self._shapes.get(group.shape, {}).get(group)
         return iter(tickets.by_age if tickets else ())

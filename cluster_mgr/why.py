@@ -163,9 +163,9 @@ class Explainer:
             lines += [explain.explain_queue(info) for info in self._queues.infos() if info.spec.name == account.queue]
         if account.best_effort:
             lines.append("It is best-effort, so it gets only room that nothing else can use.")
-        rivals = [other.request.account for other in self._manager.line.with_shape(shape) if other is not ticket]
-        if rivals:
-            above = sum(other.queue == account.queue and other.priority > account.priority for other in rivals)
+        alike = self._manager.line.count_with_shape(shape)
+        if rivals := sum(count for _, count in alike) - (ticket in self._manager.line):
+            above = sum(n for other, n in alike if other.queue == account.queue and other.priority > account.priority)
             order = f"{above} of them at a higher priority" if above else "whoever holds least goes first"
-            lines.append(f"{len(rivals)} more like it {'waits' if len(rivals) == 1 else 'wait'}; {order}.")
+            lines.append(f"{rivals} more like it {'waits' if rivals == 1 else 'wait'}; {order}.")
         return lines

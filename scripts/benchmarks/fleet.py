@@ -9,6 +9,8 @@ import resource
 import sys
 import tempfile
 import time
+import timeit
+import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from random import Random
@@ -110,6 +112,12 @@ async def beat(agents: list[StandIn]) -> None:
             await asyncio.sleep(0.1)
 
 
+def fetch_s(url: str) -> float:
+    """The best of five, since the stand-ins share this process."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return min(timeit.repeat(lambda: opener.open(url).read(), number=1, repeat=5))
+
+
 async def measure(cluster: leaselet.LocalCluster, count: int) -> dict[str, float]:
     head, agents, requester = psutil.Process(cluster.head.pid), list[StandIn](), Requester(cluster)
     beating = asyncio.create_task(beat(agents))
@@ -138,6 +146,10 @@ async def measure(cluster: leaselet.LocalCluster, count: int) -> dict[str, float
         await until(lambda first=first: len(requester.replies) == count + first + 100)
     placement_s = (used_s() - before - waiting * (time.monotonic() - started)) / _PLACED
 
+    with cluster.client() as client:
+        found = await asyncio.to_thread(client._control.ask, m.FindDashboard())
+    pages_s = await asyncio.to_thread(lambda: [fetch_s(url) for url in (f"{found.page}api/overview", found.metrics)])
+
     leaving, staying = agents[:_DRAINED], agents[_DRAINED : 2 * _DRAINED]
     for agent in leaving:
         agent.holds_starts = True
@@ -153,6 +165,8 @@ async def measure(cluster: leaselet.LocalCluster, count: int) -> dict[str, float
     beating.cancel()
     return {
         "placement_us": 1e6 * placement_s,
+        "overview_ms": 1e3 * pages_s[0],
+        "metrics_ms": 1e3 * pages_s[1],
         "waiting_percent": 100 * waiting,
         "unanswered": sum(not isinstance(requester.replies.get(id), m.Granted) for id in requeued),
     }

@@ -159,6 +159,8 @@ def nodes(rounds: int) -> list[Result]:
         Result("Nodes falsely lost, in all rounds", [sum(many["lost"])], most=0),
         Result("Requests lost as 200 nodes are drained at once, in all rounds", [sum(many["unanswered"])], most=0),
         Result("The head with 2,000 full nodes and 100,000 waiting", many["waiting_percent"], "% CPU"),
+        Result("A refresh of its dashboard", many["overview_ms"], "ms"),
+        Result("A scrape of its metrics", many["metrics_ms"], "ms"),
     ]
 
 

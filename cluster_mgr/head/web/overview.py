@@ -132,7 +132,7 @@ def _waiting(head: Coordinator, now: Instant) -> Row:
     def why(ticket: Ticket) -> str:
         if time.perf_counter() < until:
             # Its first line only repeats the columns beside it.
-            return head.desk.explainer.waiting(ticket, now).partition("\n")[2]
+            return head.desk.explainer.waiting(ticket, now).partition("\n")[2].replace("\n  ", "\n").lstrip()
         return explain.summarise_wait(group_of(ticket), head.manager)
 
     rows = [

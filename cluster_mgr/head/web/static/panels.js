@@ -88,7 +88,7 @@ function nodes({ rows, count, page, page_size, map }, now, wanted) {
   return [
     el("div", { class: "map" }, squares),
     el("div", { class: "node axis" }, el("div"), el("div"), el("div", { class: "ticks" }, ticks), el("div")),
-    rows.map((node) => nodeRow(node, now, wanted.last_s)),
+    el("div", { class: "rows" }, rows.map((node) => nodeRow(node, now, wanted.last_s))),
     el("footer", null,
       el("p", { class: "dim legend" }, "One colour is one piece of work. ", el("i", { class: "notice" }), " given notice ",
         el("i", { class: "bad" }), " killed, crashed or lost"),
