@@ -28,9 +28,10 @@ from leaselet import _inputs
 from leaselet._arguments import Arguments, by_value, is_future
 from leaselet._blocking import NestedFuture, new_future
 from leaselet._control import Control
+from leaselet._handles import session_for
 from leaselet._options import check_options
 from leaselet._ref import Ref, store, with_inner
-from leaselet._session import Session, session_for
+from leaselet._session import Session
 from leaselet._submitter import failed
 from leaselet.dispatch.actor import ActorCaller
 from leaselet.dispatch.calls import Call, Cost

@@ -40,13 +40,13 @@ _FORKED = partial(ClusterUnavailable, "gRPC cannot be used in a fork of a proces
 
 
 class Session:
-    _open: ClassVar[set["Session"]] = set()
+    open: ClassVar[set["Session"]] = set()
     _is_in_fork = False
 
     @classmethod
     def on_fork(cls) -> None:
         """The child has none of the threads, so its work would only hang."""
-        for session in cls._open:
+        for session in cls.open:
             session.closed, cls._is_in_fork = _FORKED, True
 
     def __init__(self, address: str, token: str) -> None:
@@ -58,7 +58,7 @@ class Session:
         self.closed: Callable[[], BaseException] | None = None
         self.security = Security(token)
         # Tells which cluster a pickled handle or reference belongs to. It is too short to find the token by.
-        self.cluster = _cluster_of(token)
+        self.cluster = cluster_of(token)
         self.is_nested = token == running.token
         self.transfers = Transfers(self.security)
         # The way to each actor that has been called from here, by its id.
@@ -77,7 +77,7 @@ class Session:
         self._connect(address.split(","))
         threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
         _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
-        self._open.add(self)
+        self.open.add(self)
 
     def post(self, command: Callable[[], object]) -> None:
         """Has a command run on the state machine soon, in order, by another thread."""
@@ -250,7 +250,7 @@ class Session:
         if not self._has_hung_up.is_set():
             self._has_hung_up.set()
             _at_exit.unregister(self.close)
-            self._open.discard(self)
+            self.open.discard(self)
             self._alarm.put(None)
 
     def _carry_out(self, effects: list[Effect]) -> None:
@@ -272,25 +272,8 @@ class Session:
                 self.settler.queue.append(effect)
 
 
-def _cluster_of(token: str) -> str:
+def cluster_of(token: str) -> str:
     return hashlib.sha256(f"leaselet cluster {token}".encode()).hexdigest()[:6]
-
-
-_workers_own: list[Session] = []
-_connecting = threading.Lock()
-
-
-def session_for(cluster: str) -> Session:
-    """For a handle or a reference that was unpickled. A worker has one of its own, which no call closes."""
-    if running.token and _cluster_of(running.token) == cluster:
-        with _connecting:
-            if not _workers_own:
-                _workers_own.append(Session(running.address, running.token))
-            return _workers_own[0]
-    fitting = [session for session in Session._open.copy() if session.cluster == cluster and not session.closed]
-    if not fitting:
-        raise ClusterUnavailable("this handle or reference has no open client of its cluster; call connect() first")
-    return min(fitting, key=lambda session: (session.client() is None, session.id))
 
 
 os.register_at_fork(after_in_child=Session.on_fork)

@@ -54,6 +54,11 @@ def reserved_address():
         yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
+def seem_remote(monkeypatch):
+    """Clients that are made from now on say that they are on another machine, and so go by gRPC."""
+    monkeypatch.setattr("lease_core.addresses.machine_id", lambda: "elsewhere")
+
+
 def states(client):
     return {node.name: node.state for node in client.nodes()}
 

@@ -12,8 +12,8 @@ from random import Random
 import pytest
 
 import leaselet
-from lease_core import addresses, limits
-from tests.processes import is_alive, processes_of, states, wait_for
+from lease_core import limits
+from tests.processes import is_alive, processes_of, seem_remote, states, wait_for
 
 CPUS, GPUS = 3, 2
 FAULTS = 14
@@ -143,7 +143,7 @@ def check_nothing_is_held_twice(runs):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_chaos(start, tmp_path, monkeypatch, seed, kills):
     if seed % 2:
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     cluster = start(3, cpus=CPUS, gpus=GPUS, state_dir=tmp_path)
     chaos = Chaos(cluster, seed, str(tmp_path / "runs"), kills)
     chaos.add_pool(cpus=2, strategy="spread")

@@ -14,14 +14,14 @@ import pytest
 
 import leaselet
 from lease_core import addresses
-from tests.processes import is_alive, states, wait_for, where
+from tests.processes import is_alive, seem_remote, states, wait_for, where
 
 
 @pytest.fixture(params=["shortcut", "grpc"])
 def any_client(request, cluster, monkeypatch):
     """A client on the agents' machine, and one that says it is elsewhere."""
     if request.param == "grpc":
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     with cluster.client() as client:
         yield client
         assert any(link.stream.shortcut for link in client._session._links.values()) == (request.param == "shortcut")

@@ -13,8 +13,7 @@ import psutil
 import pytest
 
 import leaselet
-from lease_core import addresses
-from tests.processes import cli, is_alive, queued, reserved_address, states, tree_of, wait_for, where
+from tests.processes import cli, is_alive, queued, reserved_address, seem_remote, states, tree_of, wait_for, where
 from tests.proxy import Proxy
 
 
@@ -33,7 +32,7 @@ def runs(path):
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_f1_the_head_is_killed_under_load_and_comes_back(start, tmp_path, monkeypatch, is_remote):
     if is_remote:
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     cluster, path = start(3, cpus=1), tmp_path / "runs"
     gone = cluster.add_node("gone", gpus=1)
     client = cluster.client()
@@ -63,7 +62,7 @@ def test_f1_the_head_is_killed_under_load_and_comes_back(start, tmp_path, monkey
 def test_f2_a_manager_dies_between_a_grant_and_its_reply(start, monkeypatch, manager):
     cluster = start(1, cpus=0)
     if manager == "head":
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     client, worker_node = cluster.client(), cluster.add_node("worker", cpus=1)
     victim = cluster.head if manager == "head" else cluster.nodes[0]
     (template,) = psutil.Process(worker_node.pid).children()
@@ -128,7 +127,7 @@ def test_f5_a_proxy_in_the_environment_is_ignored(script):
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_stream_that_breaks_loses_no_result_and_starts_no_call_twice(start, spawn, tmp_path, monkeypatch, is_remote):
     if is_remote:
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     cluster, path = start(0), tmp_path / "runs"
     with reserved_address() as address:
         port = int(address.split(":")[1])

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import leaselet
-from lease_core import addresses, limits
-from tests.processes import is_alive, wait_for
+from lease_core import limits
+from tests.processes import is_alive, seem_remote, wait_for
 
 MIB = 1 << 20
 
@@ -88,7 +88,7 @@ def test_a_slow_reader_holds_the_worker_back_and_fills_no_buffer(start, tmp_path
             self.size += len(text)
 
     if is_remote:
-        monkeypatch.setattr(addresses, "machine_id", lambda: "elsewhere")
+        seem_remote(monkeypatch)
     cluster, stdout, progress = start(1, cpus=1), Blocked(), tmp_path / "progress"
     agent = psutil.Process(cluster.nodes[0].pid)
     before = agent.memory_info().rss
