@@ -249,6 +249,7 @@ class Session:
         self._carry_out(self.router.advance(time.monotonic()))
         if not self._has_hung_up.is_set():
             self._has_hung_up.set()
+            self.transfers.close()
             _at_exit.unregister(self.close)
             self.open.discard(self)
             self._alarm.put(None)

@@ -27,6 +27,11 @@ class Transfers:
         self._security = security
         # Each lives for as long as a call that needs it does.
         self._offered: WeakValueDictionary[str, Content] = WeakValueDictionary()
+        # The last channel that worked, since connecting takes longer than storing a small value.
+        self._kept: dict[str, grpc.Channel] = {}
+
+    def close(self) -> None:
+        self._keep({})
 
     def offer(self, content: Content) -> Content:
         """Calls that share an argument share one copy of it."""
@@ -64,15 +69,26 @@ class Transfers:
 
         return self._at_any(addresses, read)
 
+    def _keep(self, channels: dict[str, grpc.Channel]) -> None:
+        old, self._kept = self._kept, channels
+        with contextlib.suppress(KeyError):
+            old.popitem()[1].close()
+
     def _at_any(self, addresses: list[str], call: Callable[[BlobsStub], _T]) -> _T:
         """Goes on trying for as long as a standby takes to take over."""
         give_up_at = None
         while True:
             for address in addresses:
-                with contextlib.closing(self._security.channel(address)) as channel:
+                # Taken out, so that no other thread closes it meanwhile.
+                channel = self._kept.pop(address, None) or self._security.channel(address)
+                with contextlib.ExitStack() as on_failure:
+                    on_failure.callback(channel.close)
                     _at_exit.spare(channel)
                     try:
-                        return call(BlobsStub(channel))
+                        result = call(BlobsStub(channel))
+                        on_failure.pop_all()
+                        self._keep({address: channel})
+                        return result
                     except grpc.RpcError as failure:
                         self._security.try_otherwise(address, failure.details())
                         code, text = interpret(failure.code(), failure.details(), address)

@@ -18,6 +18,7 @@ class Lease:
     # Its GPUs are lent too.
     is_paused: bool = False
 
+    was_granted: bool = False
     worker: str = ""
     # Its call waits for nested work.
     is_blocked: bool = False

@@ -94,7 +94,7 @@ class LocalLeaseManager:
     def commit(self, lease: Lease, now: Instant) -> None:
         """The head owns it, so it does not expire."""
         self.ledger.move(lease, LeaseState.RUNNING)
-        lease.since = now
+        lease.since, lease.was_granted = now, True
 
     def cancel_leases_without_reply(self, wanted: Callable[[Lease], bool]) -> tuple[list[Lease], list[Effect]]:
         """Takes out ungranted leases and frees what they held. The caller must requeue each.
@@ -239,7 +239,7 @@ class LocalLeaseManager:
 
     def _grant(self, lease: Lease, now: Instant) -> list[Effect]:
         self.ledger.move(lease, LeaseState.RUNNING)
-        lease.since = now
+        lease.since, lease.was_granted = now, True
         self._expire_in_ttl(lease, now)
         return [LeaseGranted(lease)]
 

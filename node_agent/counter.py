@@ -150,8 +150,8 @@ class LeaseCounter:
         senders = self._senders.pop(lease.id)
         if lease.link:
             effects.append(Send(lease.link, m.Ended(lease.id, ended.cause, ended.detail, ended.last_started)))
-        elif lease.expires_at is None:
-            # It was never granted, so its senders still wait for their reply.
+        elif not lease.was_granted:
+            # Its senders still wait for their reply.
             failure = m.Failed(lease.id, ErrorCode.CANCELLED, f"request {lease.id} was cancelled")
             if ended.cause is EndCause.CRASHED:
                 text = f"node {self._spec.name} cannot start a worker: it {ended.detail}"

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from lease_core import limits
 from lease_core.effects import Effect, Link, Send
-from lease_core.history import REQUEUED, Ending
+from lease_core.history import Ending
 from lease_core.leases import Instant, LeaseInfo
 from lease_core.messages import Status
 from lease_core.nodes import DrainProgress, Mark, NodeLoad, NodeSpec, NodeState
@@ -132,7 +132,7 @@ class Reporter:
 
 
 def _ending(lease: Lease, outcome: str, at: Instant, now: Instant) -> Ending:
-    request, granted_at = lease.request, at if outcome == REQUEUED else lease.since
+    request, granted_at = lease.request, lease.since if lease.was_granted else at
     ages_s = now - granted_at, _since(lease.revoked_at, now), now - at
     return Ending(request.id, request.kind, request.account, request.shape.demand, outcome, *ages_s)
 

@@ -16,7 +16,8 @@ from unittest import mock
 import psutil
 
 import leaselet
-from lease_core import addresses
+from lease_core import addresses, limits
+from tests.processes import cli, fetch
 
 _RESULT_TIMEOUT_S = 120
 # How far the last quarter's median may be above the third's.
@@ -93,6 +94,14 @@ class Faults:
             os.kill(pid, signal.SIGCONT)
 
 
+def fill_history(cluster: leaselet.LocalCluster) -> None:
+    """The head's memory of ended leases grows up to its bound, which must not pass for a leak or hide one."""
+    with cluster.client() as client:
+        for _ in range(limits.MAX_SPANS // 50):
+            for future in [client.request_lease(cpus=0, node="node-1") for _ in range(50)]:
+                future.result().release(wait=False)
+
+
 def sample(pid: int) -> dict[str, float]:
     process = psutil.Process(pid)
     return {
@@ -133,11 +142,15 @@ def main() -> None:
         loads = [threads.submit(load, cluster, Random(random.random()), stop) for _ in range(2)]
         watched = [cluster.head, *cluster.nodes[:2]]
         samples: dict[str, list[list[dict[str, float]]]] = {process.name: [[], [], [], []] for process in watched}
+        (url,) = cli("dashboard", env=cluster.env).output()
         for quarter in range(4):
+            if quarter == 1:
+                fill_history(cluster)
             until = time.monotonic() + arguments.minutes * 15
             while time.monotonic() < until and not any(job.done() for job in loads):
                 faults.strike(may_kill_head=quarter == 0)
                 time.sleep(random.uniform(1, 4))
+                assert fetch(f"{url}api/overview").status == fetch(f"{url}metrics").status == 200
                 for process in watched:
                     samples[process.name][quarter].append(sample(process.pid))
             print(f"Quarter {quarter + 1}: {faults.counts.total()} faults so far.", flush=True)

@@ -1,0 +1,66 @@
+from cluster_mgr.chronicle import Chronicle
+from cluster_mgr.holdings import Holdings
+from cluster_mgr.planning.shares import Shares
+from lease_core import limits
+from lease_core import messages as m
+
+
+def test_a_reader_gets_each_event_once_and_starts_again_at_a_new_head():
+    def read_on(question):
+        numbers = []
+        while (page := chronicle.read_events(question)).events:
+            numbers += [event.fields["n"] for event in page.events]
+            question = m.ReadEvents(page.head, page.events[-1].number)
+        return numbers, question
+
+    chronicle, kept = Chronicle(Holdings(Shares()), 0, 1e9), limits.MAX_EVENTS
+    for n in range(kept + 5):
+        chronicle.note("tick", {"n": n}, 0)
+    numbers, question = read_on(m.ReadEvents())
+    assert numbers == list(range(5, kept + 5))
+    chronicle.note("tick", {"n": -1}, 0)
+    assert read_on(question)[0] == [-1]
+    chronicle = Chronicle(Holdings(Shares()), 1, 1e9)
+    chronicle.note("tick", {"n": 0}, 1)
+    assert read_on(question)[0] == [0]
+
+
+def spans(sim):
+    """Each one's times, to the second, since the simulation began."""
+    found = sim.head.machine.chronicle.spans(1e9, sim.net.now)
+    times = ([at and round(at - 1000) for at in (s.granted_at, s.revoked_at, s.ended_at)] for s in found)
+    return [(span.id, span.node, span.outcome, *when) for span, when in zip(found, times, strict=True)]
+
+
+def test_spans_follow_a_lease_through_a_requeue_a_notice_and_a_lost_node(sim):
+    sim.add("a").holds_starts = True
+    client = sim.client()
+    client.request("l", ttl_s=999)
+    sim.run(5)
+    sim.drain("a")
+    sim.run(5)
+    second = sim.add("b")
+    sim.run(5)
+    sim.drain("b")
+    sim.run(5)
+    assert spans(sim) == [("l", "a", "requeued", 5, None, 5), ("l", "b", "", 10, 15, 20)]
+    second.kill()
+    sim.run(5)
+    assert spans(sim)[1:] == [("l", "b", "node_lost", 10, 15, 20)]
+    kinds = [event.kind for event in sim.head.machine.chronicle.events]
+    assert (kinds.count("lease requeued"), kinds[-1]) == (1, "node lost")
+
+
+def test_leases_that_came_and_went_with_the_head_away_have_their_true_times(sim):
+    sim.add("a")
+    client = sim.client("a")
+    sim.head.kill()
+    client.request("l")
+    sim.run(1)
+    client.claim("l")
+    sim.run(3)
+    client.give_back("l")
+    sim.run(30)
+    sim.start_head()
+    sim.run(2)
+    assert spans(sim) == [("l", "a", "returned", 0, None, 4)]
