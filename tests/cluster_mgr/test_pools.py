@@ -82,7 +82,7 @@ def test_s3_a_pool_shrinks_without_running_a_call_again_and_nothing_oscillates(s
 @pytest.mark.parametrize(("suspends", "made"), [(True, 4), (False, 6)])
 def test_a_member_that_can_suspend_resumes_on_its_own_device_but_not_within_the_hold_time(sim, suspends, made):
     sim.add("n", cpus=8, gpus=2)
-    first, second = (add_elastic_pool(sim.user, name, name == "a", suspends, hold_s=5, gpus=1) for name in "ab")
+    first, second = (add_elastic_pool(sim.user, name, float(name == "a"), suspends, hold_s=5, gpus=1) for name in "ab")
     sim.run(1)
     devices = {id: member.lane.grant.gpu_ids for id, member in first.members.items()}
     for turn in range(2):

@@ -216,7 +216,7 @@ async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch
         monkeypatch.setattr("cluster_mgr.head.keeper._now", lambda: clock[0])
         keeper = Keeper(store)
         await keeper.become_leader()
-    head = _Head(Coordinator(Random(0), 0), keeper, None)
+    head = _Head(Coordinator(Random(0), 0), keeper, None, None)
     link, outbox = head.open_link()
     # A standby waits 6 s, counted from no earlier than this head does.
     for clock[0], id in ((4.9, "in time"), (5.0, "too late")):

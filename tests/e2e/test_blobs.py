@@ -81,7 +81,10 @@ def test_an_array_used_by_100_calls_goes_once_to_each_node_and_is_there_once(sta
     futures = [leases[number % 6].submit(use, argument, number) for number in range(100)]
     assert [future.result()[1] for future in futures] == [size // 4096 + number for number in range(100)]
     for node, (used, written) in zip(cluster.nodes, before, strict=True):
-        assert 0.95 * size < memory(node) - used < size + 30 * 2**20
+        # Mapped rather than resident, as the kernel may drop a file's pages at any time.
+        mapped = [entry for process in tree_of(node.pid) for entry in process.memory_maps() if entry.size >= size]
+        (path,) = {entry.path for entry in mapped if "/blobs/" in entry.path}
+        assert [entry.path for entry in mapped].count(path) == 2 and memory(node) - used < size + 30 * 2**20
         assert size <= bytes_written(node.pid) - written < 1.05 * size
 
 

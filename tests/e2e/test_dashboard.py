@@ -179,10 +179,10 @@ def test_2000_nodes_are_paged_filtered_and_found(start, page, tmp_path):
     page.get_by_label("Find").fill("zone=a")
     expect(page.locator("#nodes footer")).to_contain_text("20 of 999")
     page.locator('.map [data-name="spot-1234"]').click()
-    expect(rows).to_have_attribute("data-node", "spot-1234")
+    expect(rows).to_have_text([re.compile("^spot-1234 ")])
     page.get_by_label("Find").fill("")
     page.get_by_role("button", name="alive 1").click()
-    expect(rows).to_have_attribute("data-node", "node-1")
+    expect(rows).to_have_text([re.compile("^node-1 ")])
 
 
 ROUTES = ["", "app.js", "style.css", "metrics", "api/overview", "api/why?id=node-1", "api/preview?node=node-1"]
