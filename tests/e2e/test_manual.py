@@ -74,7 +74,7 @@ def run(start, tmp_path):
 
     def run(*command, starts_its_own=False):
         env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        program = Program(command, env if starts_its_own else env | start(nodes=2, cpus=8, gpus=8).env, cwd=tmp_path)
+        program = Program(command, env if starts_its_own else env | start(nodes=2, cpus=3, gpus=4).env, cwd=tmp_path)
         try:
             assert program.finish().returncode == 0, program.err
         finally:
