@@ -154,6 +154,8 @@ class Executor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """Dask keeps this many tasks out at once. Without it, it would go by this machine's cores."""
+        if self._core.is_shut_down:
+            return 1
         # Twice, so that a worker need not wait for the client between one and the next.
         return self._given_max_workers or 2 * capacity(self._core.session, self._shape)
 

@@ -69,17 +69,16 @@ class _Aws:
     """IMDSv2. The item is missing until there is a notice."""
 
     _token = ""
+    _renew_at = -math.inf
 
     async def look(self, service: _Service) -> Notice | None:
-        if not self._token:
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + 3600
             granted = await service.ask("PUT", "/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"})
             self._token = granted.ok().decode().strip()
         reply = await service.ask(
             "GET", "/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": self._token}
         )
-        if reply.status == 401:
-            # It has expired, and the next look gets another.
-            self._token = ""
         if reply.status == 404:
             return None
         action = msgspec.json.decode(reply.ok(), type=_AwsAction)
@@ -142,7 +141,9 @@ async def watch(name: str, url: str | None, usual_deadline_s: float, drain: Call
         while True:
             try:
                 notice = await cloud.look(service)
-            except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
+            except Exception as error:
+                # No answer may end the agent, or be remembered: it can be what the service said before that was wrong.
+                cloud = _CLOUDS[name]()
                 if not is_failing:
                     log.warning("cannot read spot notices; still trying", why=str(error) or "it does not answer")
                 notice, is_failing = None, True

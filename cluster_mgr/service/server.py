@@ -90,7 +90,9 @@ def check_port(host_name: str, port: int) -> None:
     except OSError as error:
         if host_name == "localhost" and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
             return
-        cause = "the port is in use" if error.errno == errno.EADDRINUSE else str(error.strerror).lower()
-        raise StartupError(
-            f"cannot listen on {join_address(host_name, port)}: {cause}; pick another with --listen"
-        ) from None
+        raise cannot_listen(join_address(host_name, port), error, "--listen") from None
+
+
+def cannot_listen(address: str, error: OSError, flag: str) -> StartupError:
+    cause = "the port is in use" if error.errno == errno.EADDRINUSE else str(error.strerror).lower()
+    return StartupError(f"cannot listen on {address}: {cause}; pick another with {flag}")

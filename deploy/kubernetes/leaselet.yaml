@@ -28,6 +28,8 @@ spec:
           image: leaselet:0.1.0
           args: [head, --listen, "0.0.0.0:7470", --store, /data/head.db]
           env:
+            # For commands that are run in this pod.
+            - {name: LEASELET_ADDRESS, value: "127.0.0.1:7470"}
             - name: LEASELET_TOKEN
               valueFrom:
                 secretKeyRef: {name: leaselet, key: token}

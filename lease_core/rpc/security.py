@@ -41,8 +41,8 @@ class Security:
         return grpc.ssl_server_credentials([pair]) if pair else None
 
     def web_context(self, *hosts: str) -> ssl.SSLContext | None:
-        """The same for browsers, which check the host's name."""
-        if not (pair := self._key_and_certificate(hosts, [SERVER_NAME, *hosts])):
+        """The same for browsers, which check the host's name. No certificate of the user's would fit loopback."""
+        if all(map(is_loopback, hosts)) or not (pair := self._key_and_certificate(hosts, [SERVER_NAME, *hosts])):
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # It reads only files, and the key must not touch a disk.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import TYPE_CHECKING
 
@@ -160,30 +161,32 @@ def _preview(control: Control, names: list[str], deadline_s: float | None, reaso
 
 
 def _wait(control: Control, drains: list[DrainRecord], show: _progress.Show) -> list[DrainRecord]:
+    """Lines go by `print`, as `click.echo` would go round the bar and garble it."""
     shown: dict[str, object] = {}
+    has_bar = _progress.is_shown()
     look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S / 4
     try:
         for drains in control.follow(drains):  # noqa: B020
             is_time = time.monotonic() >= look_at
-            if _progress.is_shown():
+            if has_bar:
                 _show_leases_gone(control, drains, show)
             for record in drains:
                 if record.state != "draining":
                     if shown.get(record.node) != record.state:
                         shown[record.node] = record.state
-                        click.echo(_summary(record))
+                        print(_summary(record), flush=True)
                 elif is_time and (held := control.leases(record.node)):
                     look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S
                     if shown.get(record.node) != (holders := some(f"{lease.id} ({lease.user})" for lease in held)):
                         shown[record.node] = holders
                         left = "" if record.seconds_left is None else f", {format_duration(record.seconds_left)} left"
-                        click.echo(printable(f"{record.node} is still held by {holders}{left}"), err=True)
+                        print(printable(f"{record.node} is still held by {holders}{left}"), file=sys.stderr)
                     for actor in control.actors():
                         if actor.node == record.node and actor.reason and shown.get(actor.id) != actor.reason:
                             shown[actor.id] = actor.reason
-                            click.echo(printable(f"{actor.name or actor.id}: {actor.reason}"), err=True)
+                            print(printable(f"{actor.name or actor.id}: {actor.reason}"), file=sys.stderr)
     except KeyboardInterrupt:
-        click.echo("\nThe drain goes on; `leaselet uncordon` undoes it.", err=True, nl=False)
+        print("\nThe drain goes on; `leaselet uncordon` undoes it.", file=sys.stderr)
         raise
     return drains
 

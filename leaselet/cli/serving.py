@@ -61,6 +61,7 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
         f"A cluster of {count} {'node' if count == 1 else 'nodes'} is up at {launcher.address}, with logs in {logs}."
     )
     click.echo("`leaselet.connect()` and the other commands find it by themselves. Stop it with `leaselet down`.")
+    click.echo("`leaselet dashboard` prints the address of a page that shows it.")
     if (other := os.environ.get("LEASELET_ADDRESS")) and other != launcher.address:
         click.echo("LEASELET_ADDRESS is set to another cluster, and comes first: unset it to use this one.", err=True)
 

@@ -3,6 +3,7 @@
 import functools
 import http.server
 import json
+import os
 import re
 import socket
 import sys
@@ -18,11 +19,14 @@ from playwright.sync_api import expect
 from cluster_mgr.durable import StoredNode
 from cluster_mgr.head.sqlite import SqliteStore
 from cluster_mgr.head.store import Changes
+from cluster_mgr.head.web import door
 from cluster_mgr.head.web.keys import Keys
+from lease_core.launch import HeadLaunch
 from lease_core.nodes import Mark, NodeSpec, NodeState
+from lease_core.rpc.security import Security
 from tests.browser import CHROMIUM, chromium
 from tests.namespaces import Lan, why_unavailable
-from tests.processes import PATIENCE_S, Program, cli, fetch, states, wait_for
+from tests.processes import PATIENCE_S, Program, cli, fetch, reserved_address, states, wait_for
 from tests.sim.cluster import room
 
 HOSTILE = "<script>window.hit=1</script><img src=x onerror=window.hit=1>\x1b]0;x\x07"
@@ -233,6 +237,24 @@ def test_a_port_in_use_is_an_error(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         head = cli("head", "--listen", "127.0.0.1:0", "--dashboard", f"127.0.0.1:{taken.getsockname()[1]}").finish()
     assert head.returncode == 1 and "the port is in use; pick another with --dashboard" in head.err
+
+
+def test_a_standby_whose_usual_port_was_taken_meanwhile_picks_another(monkeypatch):
+    with reserved_address() as usual:
+        monkeypatch.setattr(door, "DEFAULT_WEB_PORT", int(usual.split(":")[1]))
+        active, standby = (door.Door(HeadLaunch(token="t", listen=":7470"), Security("t")) for _ in range(2))
+        active.open(), standby.open()
+    assert active.url == f"http://{usual}" != standby.url
+    socket.create_connection(("127.0.0.1", urlsplit(standby.url).port)).close()
+
+
+def test_the_head_outlives_a_dashboard_that_cannot_be_loaded(start, tmp_path, monkeypatch):
+    (tmp_path / "aiohttp.py").write_text("raise ImportError('half upgraded')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
+    cluster = start(state_dir=tmp_path / "state")
+    with pytest.raises(ConnectionError):
+        fetch(url_of(cluster))
+    assert "half upgraded" in (tmp_path / "state/head.log").read_text() and states(cluster.client())
 
 
 def test_from_another_machine_it_takes_a_tunnel_or_tls(spawn, tmp_path):

@@ -61,6 +61,15 @@ def test_a_dask_array_gives_the_serial_answer_through_a_drain(start, gate):
     assert numpy.allclose(means, serial[0], rtol=1e-12, atol=0) and spread == serial[1]
 
 
+def test_dask_takes_a_private_executor_and_is_told_when_it_is_shut_down():
+    import dask
+
+    with leaselet.Executor() as pool:
+        assert dask.delayed(abs)(-1).compute(scheduler=pool) == 1
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        dask.delayed(abs)(-1).compute(scheduler=pool)
+
+
 @pytest.mark.parametrize("library", ["dask", "joblib"])
 def test_they_fill_a_cluster_that_is_larger_than_this_machine(start, gate, library):
     import dask

@@ -144,6 +144,16 @@ def test_a_service_that_misbehaves_drains_nothing_and_is_asked_again(join, kind)
     assert agent.log_until("drain accepted")["reason"] == "preemption"
 
 
+@pytest.mark.parametrize("kind", [Aws, Azure])
+def test_a_wrong_token_or_name_from_the_start_is_not_kept(join, kind):
+    (service := kind()).fault = 200, "<html>\nstarting\n</html>"
+    _, agent = join(service)
+    agent.log_until("cannot read spot notices")
+    service.fault = None
+    service.give_notice(60)
+    assert agent.log_until("drain accepted")["deadline_s"] == 55
+
+
 def test_a_notice_whose_time_cannot_be_read_still_counts(join):
     _, agent = join(service := Aws())
     service.notice = json.dumps({"action": "terminate", "time": "soon"})

@@ -166,6 +166,7 @@ def test_drain_wait_and_apply_show_bars_on_a_terminal(start, gate, tmp_path):
     first.revoked.wait()
     first.release()
     wait_for(lambda: draining.shows(r"Draining node-1 [━╸╺ ]+ 1/2 .* leases, 9m"))
+    wait_for(lambda: draining.shows("\rnode-1 is still held by"))
     second.release()
     assert draining.output() == ["node-1 is drained: 0 requeued, 2 revoked, 0 killed"]
 

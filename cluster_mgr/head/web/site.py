@@ -3,7 +3,6 @@
 A browser's key is in the path and not in a cookie, so no other page can borrow it, even from another port of this host.
 """
 
-import asyncio
 import logging
 import re
 import socket
@@ -72,13 +71,12 @@ class Site:
             ("POST", "api/uncordon"): self._uncordon,
         }
 
-    async def serve(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         # Its log would quote a malformed request, key and all.
         silent = logging.Logger("web", logging.CRITICAL)
         runner = web.ServerRunner(web.Server(self._handle, access_log=None, logger=silent, handler_cancellation=True))
         await runner.setup()
         await web.SockSite(runner, listener, ssl_context=tls).start()
-        await asyncio.Future()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         try:
