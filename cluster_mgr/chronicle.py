@@ -14,7 +14,7 @@ from lease_core.leases import GRANTED, EndCause, Instant
 
 _T = TypeVar("_T")
 
-# Leases end like this all day, which is no news. Nor is a recall, which has its own event.
+# Leases end like this all day, which is no news.
 _ROUTINE = (EndCause.RETURNED, EndCause.WITHDRAWN, EndCause.REVOKED)
 _PAGE_EVENTS = 2000
 
@@ -31,9 +31,11 @@ class Chronicle:
         self._spans: deque[Span] = deque(maxlen=limits.MAX_SPANS)
 
     def note(self, kind: str, fields: dict[str, Any], now: Instant) -> None:
-        number = self.events[-1].number + 1 if self.events else 1
-        self.events.append(Event(number, now + self.unix_offset_s, kind, fields))
         self.event_counts[kind] += 1
+        # Executors that share a full cluster are recalled several times a second, which would drown all else.
+        if kind != "lease recalled":
+            number = self.events[-1].number + 1 if self.events else 1
+            self.events.append(Event(number, now + self.unix_offset_s, kind, fields))
 
     def on_endings(self, node: str, endings: Iterable[Ending], now: Instant) -> None:
         at = now + self.unix_offset_s

@@ -18,8 +18,8 @@ def test_a_reader_gets_each_event_once_and_starts_again_at_a_new_head():
         chronicle.note("tick", {"n": n}, 0)
     numbers, question = read_on(m.ReadEvents())
     assert numbers == list(range(5, kept + 5))
-    chronicle.note("tick", {"n": -1}, 0)
-    assert read_on(question)[0] == [-1]
+    chronicle.note("lease recalled", {"n": -2}, 0), chronicle.note("tick", {"n": -1}, 0)
+    assert read_on(question)[0] == [-1] and chronicle.event_counts["lease recalled"] == 1
     chronicle = Chronicle(Holdings(Shares()), 1, 1e9)
     chronicle.note("tick", {"n": 0}, 1)
     assert read_on(question)[0] == [0]
