@@ -4,15 +4,13 @@ import functools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from cluster_mgr.holdings import Holding, Holdings
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.history import REQUEUED, Ending, Event, Span
 from lease_core.leases import GRANTED, EndCause, Instant
-
-_T = TypeVar("_T")
 
 # Leases end like this all day, which is no news.
 _ROUTINE = (EndCause.RETURNED, EndCause.WITHDRAWN, EndCause.REVOKED)
@@ -81,11 +79,7 @@ class Chronicle:
         self.outcome_counts[span.outcome] += 1
 
 
-def _shared(value: _T) -> _T:
-    """One copy for all the spans that have an equal one."""
-    return _first_seen(value)  # type: ignore[no-any-return]
-
-
 @functools.lru_cache(maxsize=4096)
-def _first_seen(value: Any) -> Any:
+def _shared(value: Any) -> Any:
+    """One copy for all the spans that have an equal one."""
     return value

@@ -13,8 +13,7 @@ from leaselet._session import Session
 
 def capacity(session: Session, shape: Shape) -> int:
     """If nothing else ran. At least 1, so that work is submitted, and waits or fails as any other would."""
-    patience_s = limits.HEAD_TERM_S + limits.CONNECT_TIMEOUT_S
-    with contextlib.closing(Control(session.router.heads, session.security, patience_s)) as control:
+    with contextlib.closing(Control(session.router.heads, session.security, limits.TAKEOVER_S)) as control:
         listed = control.ask(ListNodes())
     assert isinstance(listed, NodeList)
     specs = (node.spec for node in listed.nodes if node.load.state is NodeState.ALIVE)

@@ -53,10 +53,10 @@ class Client:
         self.address: str = address
         self._session = Session(address, token)
         self._session.client = weakref.ref(self)
-        # Long enough for a standby to take over.
-        patience_s = limits.HEAD_TERM_S + limits.CONNECT_TIMEOUT_S
         # A drain of the agent that was dialled works even with the head down.
-        self._control = Control([*self._session.router.heads, *address.split(",")], self._session.security, patience_s)
+        self._control = Control(
+            [*self._session.router.heads, *address.split(",")], self._session.security, limits.TAKEOVER_S
+        )
         weakref.finalize(self, self._session.close_soon).atexit = False
 
     def executor(

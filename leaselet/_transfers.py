@@ -94,7 +94,7 @@ class Transfers:
                         code, text = interpret(failure.code(), failure.details(), address)
                 if not isinstance(error := code.error(text), ClusterUnavailable):
                     raise error
-            give_up_at = give_up_at or time.monotonic() + limits.HEAD_TERM_S + limits.CONNECT_TIMEOUT_S
+            give_up_at = give_up_at or time.monotonic() + limits.TAKEOVER_S
             if time.monotonic() >= give_up_at:
                 raise error
             time.sleep(_AGAIN_S)

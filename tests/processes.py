@@ -16,6 +16,8 @@ import psutil
 import leaselet
 
 PATIENCE_S = 60
+# For shells that are to find this environment's `leaselet` and `python`.
+OWN_PATH = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
 
 
 def wait_for(condition, timeout=PATIENCE_S):

@@ -4,8 +4,6 @@ import contextlib
 import socket
 from pathlib import Path
 
-import psutil
-
 from lease_core.addresses import is_loopback, is_wildcard
 
 
@@ -17,6 +15,9 @@ def host_to_dial(listening_on: str) -> str:
     with contextlib.suppress(OSError, UnicodeError):
         if not is_loopback(socket.gethostbyname(name)):
             return name
+    # Only here, so that no other head spends its start on it.
+    import psutil
+
     routed = _default_interfaces()
     addresses = [
         (interface not in routed, one.address)

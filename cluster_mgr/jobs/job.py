@@ -99,6 +99,11 @@ class Job:
         return self.submission.spec
 
     @property
+    def state(self) -> JobState:
+        is_running = any(item.attempt and item.attempt.is_committed for item in self.running.values())
+        return JobState.RUNNING if is_running else self.progress.state
+
+    @property
     def has_ended(self) -> bool:
         return self.progress.state in ENDED
 

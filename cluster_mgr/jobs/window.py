@@ -115,7 +115,7 @@ class JobWindow:
             user=spec.request.account.user,
             queue=spec.request.account.queue,
             argv=spec.command.argv,
-            state=JobState.RUNNING if live else progress.state,
+            state=job.state,
             exit_code=progress.exit_code if job.has_ended else None,
             attempts=max([progress.attempts, *(item.attempts for item, _ in live)]),
             nodes=tuple(dict.fromkeys(r.node for _, attempt in live for r in attempt.ranks))

@@ -15,7 +15,7 @@ import yaml
 
 from lease_core.quantities import parse_duration
 from tests.e2e.test_manual import ROOT, parse_commands
-from tests.processes import Program, states, wait_for
+from tests.processes import OWN_PATH, Program, states, wait_for
 
 DEPLOY = ROOT / "deploy"
 BIN = Path(sys.executable).parent
@@ -61,7 +61,7 @@ def test_the_slurm_script_drains_its_agents_at_its_signal(start, gate, tmp_path)
     )
     srun.chmod(0o755)
     cluster = start(cpus=1)
-    client, env = cluster.client(), {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    client, env = cluster.client(), {"PATH": f"{tmp_path}:{OWN_PATH}", "SLURM_JOB_ID": "7"}
     script = Program(["bash", DEPLOY / "slurm/agents.sbatch", "--cpus", "1"], cluster.env | env)
     try:
         wait_for(lambda: len(states(client)) == 3)

@@ -1,6 +1,5 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
 import shlex
 import shutil
@@ -12,7 +11,7 @@ import click
 import pytest
 
 from leaselet.cli import main
-from tests.processes import Program, cli
+from tests.processes import OWN_PATH, Program, cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -73,7 +72,7 @@ def run(start, tmp_path):
         (tmp_path / name).chmod(0o755)
 
     def run(*command, starts_its_own=False):
-        env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        env = {"PATH": OWN_PATH}
         program = Program(command, env if starts_its_own else env | start(nodes=2, cpus=3, gpus=4).env, cwd=tmp_path)
         try:
             assert program.finish().returncode == 0, program.err

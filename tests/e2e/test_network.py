@@ -2,10 +2,8 @@
 
 import contextlib
 import json
-import os
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +11,7 @@ import leaselet
 from lease_core.rpc import certificates
 from tests.e2e.test_manual import PAGES, blocks
 from tests.namespaces import Lan, why_unavailable
-from tests.processes import Program, cli, is_alive, reserved_address, wait_for, where
+from tests.processes import OWN_PATH, Program, cli, is_alive, reserved_address, wait_for, where
 from tests.proxy import Proxy
 
 TOKEN = "a-token-to-look-for"
@@ -147,7 +145,7 @@ def test_the_readmes_two_machines(lan, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def type_at(host, line, name="one"):
-            env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "LEASELET_HOME": str(tmp_path / name)}
+            env = {"PATH": OWN_PATH, "LEASELET_HOME": str(tmp_path / name)}
             typed = ["unshare", "--uts", "sh", "-c", f"hostname {name}; exec env -u LEASELET_TOKEN {line}"]
             stack.callback((program := Program([*host.inside, *typed], env, cwd=tmp_path)).stop)
             return program

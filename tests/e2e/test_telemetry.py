@@ -17,7 +17,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.test_dashboard import url_of
-from tests.processes import Program, cli, fetch, queued, reserved_address, states, wait_for
+from tests.processes import OWN_PATH, Program, cli, fetch, queued, reserved_address, states, wait_for
 
 
 def samples_of(text):
@@ -194,7 +194,7 @@ print({total})"""
 def completions(line, env):
     words = f"COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))"
     source = f'eval "$(leaselet completion bash)"; {words}; _leaselet_completion leaselet; echo "${{COMPREPLY[@]}}"'
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    path = {"PATH": OWN_PATH}
     return Program(["bash", "-c", source], env | path).output()[0].split()
 
 

@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.jobs.job import Job
-from lease_core.jobs import JobState
 from lease_core.leases import Instant, LeaseState
 from lease_core.nodes import GONE
 
@@ -35,10 +33,5 @@ def take(head: Coordinator, now: Instant) -> Census:
     for oldest, leases in head.manager.line.census():
         count.leases[LeaseState.QUEUED] += leases
         count.longest_s = max(count.longest_s, now - oldest.since)
-    count.jobs.update(map(state_of, head.board.jobs.values()))
+    count.jobs.update(job.state for job in head.board.jobs.values())
     return count
-
-
-def state_of(job: Job) -> JobState:
-    is_running = job.running and any(item.attempt and item.attempt.is_committed for item in job.running.values())
-    return JobState.RUNNING if is_running else job.progress.state

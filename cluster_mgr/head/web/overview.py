@@ -1,4 +1,4 @@
-"""All that the page shows, a screenful of each list. It asks no node, so watching costs the cluster nothing."""
+"""All that the page shows, a screenful of each list. It asks no node."""
 
 import functools
 import heapq
@@ -27,7 +27,7 @@ Row = dict[str, Any]
 _NODES_A_PAGE = 20
 _ROWS = 30
 _SPANS_A_NODE = 300
-# A full answer looks at every node and every rival, so on a large cluster only the first few get one unasked.
+# A full answer looks at every node, so on a large cluster only the first few get one unasked.
 _EXPLAINING_S = 0.01
 
 
