@@ -14,7 +14,7 @@ from lease_core.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
 from lease_core.services import Probe, ServiceInfo, ServiceSpec
 
 # Both ends of a link must have the same. Raise it with any change that an older end would misread.
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class Tagged(Struct, frozen=True, tag=True, array_like=True):

@@ -28,7 +28,7 @@ from node_agent.commands.streams import Streams
 from node_agent.node import Node
 from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
-from node_agent.worker import frames
+from node_agent.worker import frames, libc
 from node_agent.workers import thread_limits
 
 _MAX_IDLE_SHIMS = 16
@@ -157,7 +157,7 @@ class Runner:
             if size := self._sizes.pop(request.id):
                 streams.resize(size.rows, size.columns)
             # An environment can be larger than a datagram.
-            details = sent.enter_context(open(os.memfd_create("leaselet-command"), "wb"))
+            details = sent.enter_context(open(libc.memfd_create("leaselet-command"), "wb"))
             cwd = bytes(self._scratch_of(request.id)) if command.workdir else command.cwd
             archive = str(self._cache.folder.path / command.workdir) if command.workdir else ""
             details.write(marshal.dumps((command.argv, self._environment(order, cwd), cwd, archive, streams.terminal)))

@@ -9,6 +9,8 @@ import mmap
 import os
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
 
+from node_agent.worker import libc
+
 _SIZE_BYTES = 64 * 1024
 _HEADER_BYTES = 64
 _STARTED, _VOID_THROUGH, _FILLED, _COUNT, _REVOKED, _KILL_AT_NS, _CALL_SINCE_NS = range(7)
@@ -16,7 +18,7 @@ CAPACITY_BYTES = _SIZE_BYTES - _HEADER_BYTES
 
 
 def create() -> int:
-    fd = os.memfd_create("leaselet-page")
+    fd = libc.memfd_create("leaselet-page")
     os.ftruncate(fd, _SIZE_BYTES)
     return fd
 

@@ -10,28 +10,24 @@ import os
 import signal
 from collections.abc import Container
 
+from node_agent.worker import libc
+
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 # Some kernels are built without them.
 _HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
-_prctl = ctypes.CDLL(None, use_errno=True).prctl
-
-
-def _call_prctl(option: int, value: object) -> None:
-    if _prctl(option, value, ctypes.c_ulong(0), ctypes.c_ulong(0), ctypes.c_ulong(0)):
-        raise OSError(ctypes.get_errno(), f"prctl({option}): {os.strerror(ctypes.get_errno())}")
 
 
 def become_subreaper() -> None:
-    _call_prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def die_with_parent() -> None:
-    _call_prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def set_name(name: str) -> None:
     """For `top` and `ps -e`, where forks would otherwise all look alike."""
-    _call_prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
+    libc.prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
 
 
 def children(parent: int) -> list[int]:
@@ -86,11 +82,12 @@ def watch_children() -> int:
 
 
 def close_all_but(kept: list[int]) -> None:
-    low = 3
-    for fd in sorted(kept):
-        os.closerange(low, fd)
-        low = fd + 1
-    os.closerange(low, os.sysconf("SC_OPEN_MAX"))
+    # Not os.closerange, which on some builds tries every number up to the limit, and that can be a billion.
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd not in kept:
+            # The listing's own descriptor is among them, and is closed already.
+            with contextlib.suppress(OSError):
+                os.close(fd)
 
 
 def _parent_of(pid: str) -> int | None:
