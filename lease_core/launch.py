@@ -72,3 +72,4 @@ class AgentLaunch(Launch):
     spot_url: str | None = None
     # For one script's own executor: workers keep its GPUs, thread settings and LEASELET_* variables.
     private: bool = False
+    interpreter_flags: list[str] = field(default_factory=list)

@@ -43,6 +43,8 @@ MAX_OPEN_REQUESTS = 1024
 
 # Parts of a call's arguments go as blobs from this size on.
 BLOB_FROM_BYTES = 2 * MIB
+# Up to this size, a module's object that the script may have changed goes to every worker as it starts.
+MAX_PRELUDE_BYTES = MIB
 MAX_WORKDIR_BYTES = 512 * MIB
 MAX_WORKDIR_FILES = 100_000
 MAX_ACTORS = 100_000
@@ -103,3 +105,5 @@ TAKEOVER_S = HEAD_TERM_S + CONNECT_TIMEOUT_S
 JOIN_TIMEOUT_S = 3.0
 # How long a worker with no lease stays warm.
 WORKER_IDLE_S = 60.0
+# How long an idle worker has for its exit handlers.
+WORKER_EXIT_S = 2.0

@@ -57,10 +57,11 @@ class TakenBack(Tagged, frozen=True):
 
 
 class Output(Tagged, frozen=True):
-    """What a worker printed."""
+    """What a worker printed, or else its log records."""
 
     stderr: bool
     payload: bytes
+    is_log: bool = False
 
 
 # Opening and closing a link.
@@ -218,8 +219,12 @@ class Ended(Tagged, frozen=True):
 
 
 class Retire(Tagged, frozen=True):
-    """The executor has shut down, so its warm workers can go."""
+    """The executor has shut down, so its warm workers can go. An agent answers once they have exited."""
 
+    holder: str
+
+
+class Retired(Tagged, frozen=True):
     holder: str
 
 
@@ -728,7 +733,7 @@ Message = (
     Calls | Results | TakeBack | TakenBack | Output
     | Hello | Resumed | Ack | Welcome | Shortcut | Register | Registered | Goodbye | Refused
     | Request | Cancel | Forward | Withdraw | Granted | Failed | Rejected
-    | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Recall
+    | Claim | Claimed | Renew | Renewed | Return | Revoked | Ended | Retire | Retired | Recall
     | Status | Heard | Poll | Peers | Contended | Rules
     | Launch | Prepared | Commit | Stop | Report | Stored
     | Hold | Cached | Locate | Located | Forget | Want | Lacking

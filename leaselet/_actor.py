@@ -18,6 +18,7 @@ from lease_core.actors import ActorSpec
 from lease_core.blobs.content import Content, of_pickle
 from lease_core.calls.catalog import Catalog
 from lease_core.calls.context import running
+from lease_core.calls.module_watcher import watcher
 from lease_core.calls.pickling import ResultPickler, noting_references
 from lease_core.calls.wire import PROTOCOL, Bundle, Definition
 from lease_core.errors import ActorLost
@@ -183,12 +184,14 @@ def create(
     )
     args = [value.result() if is_future(value) else value for value in args]
     kwargs = {key: value.result() if is_future(value) else value for key, value in (kwargs or {}).items()}
+    watcher.refresh()
     catalog = Catalog()
     with noting_references() as references:
+        prelude = catalog.prelude()
         named = {key: by_value(value) for key, value in kwargs.items()}
         bundle, arguments = catalog.pack(catalog.bundle(kind), tuple(map(by_value, args)), named)
     references += [value for value in (*args, *kwargs.values()) if isinstance(value, Ref)]
-    news = Knowledge().news([bundle], _inputs.setup_for(options))
+    news = Knowledge().news([prelude, bundle] if prelude else [bundle], _inputs.setup_for(session, options, prelude))
     recipe = store(session, of_pickle([pickle.dumps((news, bundle.id, arguments), PROTOCOL)], []))
     actor_id = f"actor-{secrets.token_hex(6)}"
     request = replace(options.request_for(session, ""), id=actor_id)

@@ -25,6 +25,7 @@ from lease_core.quantities import check_count
 from leaselet import _at_exit, _home, _mapping
 from leaselet._blocking import blocked
 from leaselet._capacity import capacity
+from leaselet._futures import box_result
 from leaselet._inputs import ship
 from leaselet._options import ExecutorOptions, Options, check_options
 from leaselet._processes import private_cluster
@@ -112,8 +113,10 @@ class Executor(concurrent.futures.Executor):
         _check_pool(max_workers, initializer, max_tasks_per_child)
         with ExitStack() as owned:
             if local or not os.environ.get("LEASELET_ADDRESS"):
+                environment = dict(os.environ)
                 agent, token = owned.enter_context(private_cluster(checked.request.shape.demand, max_workers))
                 session = Session(agent.address, token)
+                session.private_environment = environment
                 # No other node will ever join, so nothing must wait for one.
                 checked = replace(checked, request=replace(checked.request, infeasible_after_s=0.0))
                 agent.on_exit = partial(session.fail, partial(WorkerLost, "the executor's own cluster has died"))
@@ -147,6 +150,7 @@ class Executor(concurrent.futures.Executor):
             idle_timeout_s=idle_timeout_s if options.idle_timeout_s is None else options.idle_timeout_s,
         )
         self._given_max_workers, self._shape = max_workers, request.shape
+        self._has_time_limit = request.time_limit_s is not None
         self._core = _Core(session, settings, owned.pop_all())
         self._submitter = Submitter(session, self._core.pool, options, setup)
         weakref.finalize(self, self._core.shut_down, wait=False).atexit = False
@@ -212,6 +216,12 @@ class Executor(concurrent.futures.Executor):
     ) -> _mapping.MapCalls:
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
+        check_count("chunksize", chunksize, least=1)
+        if buffersize is not None:
+            check_count("buffersize", buffersize, least=1)
+        if self._has_time_limit:
+            # Each item has the limit to itself, and one that exceeds it must not take a chunk's results with it.
+            chunksize, buffersize = 1, buffersize and buffersize * chunksize
         return _mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done, progress)
 
     def _submitter_for(self, function: Callable[..., Any]) -> _mapping.Submit:
@@ -221,7 +231,14 @@ class Executor(concurrent.futures.Executor):
         except Exception as error:
             cause = error
             return lambda _: self._enqueue(failed(cause))
-        return lambda args: self._enqueue(self._submitter.prepare_described(bundle, cost, args, {}))
+
+        def submit(args: tuple[Any, ...]) -> Future[Any]:
+            call = self._submitter.prepare_described(bundle, cost, args, {})
+            if isinstance(call, Call):
+                box_result(call.future)
+            return self._enqueue(call)
+
+        return submit
 
     def _enqueue(self, call: Call | Future[Any]) -> Future[Any]:
         core = self._core

@@ -28,6 +28,18 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
                     sleeper.release()
 
 
+def box_result(future: Future[Any]) -> None:
+    """Its result is to come in a list, so that a reader who pops it has the only reference.
+
+    The thread that sets a result goes on holding it for a moment after the reader has woken.
+    """
+    future.is_boxed = True  # type: ignore[attr-defined]
+
+
+def is_boxed(future: Future[Any]) -> bool:
+    return hasattr(future, "is_boxed")
+
+
 def _light_future() -> Future[Any]:
     future: Any = _new(Future)
     future._condition, future._state, future._result = _Condition(), "PENDING", None

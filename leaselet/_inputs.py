@@ -1,12 +1,15 @@
-"""What must be on a node before work starts there: its `inputs`, and its `workdir`."""
+"""What must be on a node before work starts there: its `inputs`, its `workdir`, and its worker's setup."""
 
+import multiprocessing
 import os
 import site
 import sys
 
 from msgspec.structs import replace
 
-from lease_core.calls.wire import Setup
+from lease_core.calls.log_records import current_levels
+from lease_core.calls.module_watcher import watcher
+from lease_core.calls.wire import ABSENT, Bundle, Inherited, Setup
 from leaselet._options import Options
 from leaselet._ref import Ref, store
 from leaselet._session import Session
@@ -25,12 +28,42 @@ def references(options: Options) -> list[Ref]:
     return [*options.inputs, *filter(None, [options.shipped])]
 
 
-def setup_for(options: Options, initializer: tuple[int, bytes] | None = None) -> Setup:
+def setup_for(
+    session: Session, options: Options, prelude: Bundle | None, initializer: tuple[int, bytes] | None = None
+) -> Setup:
+    setup = Setup(
+        sys_path=(),
+        cwd="" if options.shipped else options.cwd or _current_directory(),
+        needs_cwd=bool(options.shipped) or options.cwd is not None,
+        initializer=initializer,
+        workdir=options.shipped.id if options.shipped else "",
+        inherited=_inherited(session, options),
+        prelude=prelude.id if prelude else ABSENT,
+    )
+    return updated(setup, options)
+
+
+def updated(setup: Setup, options: Options) -> Setup:
+    """With the parts that can change as they are now."""
     paths = _own_paths()
-    if options.workdir and options.shipped:
-        inside = (os.path.relpath(p, options.workdir) if _is_in(p, options.workdir) else p for p in paths)
-        return Setup((".", *inside), "", True, initializer, options.shipped.id)
-    return Setup(paths, options.cwd or _current_directory(), options.cwd is not None, initializer)
+    if options.workdir:
+        paths = ".", *(os.path.relpath(p, options.workdir) if _is_in(p, options.workdir) else p for p in paths)
+    sources = tuple(watcher.sources.items())
+    return setup._replace(sys_path=paths, sources=sources, reloads=watcher.reloads, log_levels=current_levels())
+
+
+def _inherited(session: Session, options: Options) -> Inherited:
+    argv, started_with = tuple(map(str, sys.argv)), session.private_environment
+    if started_with is None:
+        return Inherited(argv, sys.getrecursionlimit(), None, ())
+    fixed = {name for name, _ in options.env} | (
+        {"CUDA_VISIBLE_DEVICES"} if options.request.shape.demand.gpus else set()
+    )
+    now = dict(os.environ)
+    changed = tuple(
+        (name, now.get(name)) for name in {*started_with, *now} - fixed if started_with.get(name) != now.get(name)
+    )
+    return Inherited(argv, sys.getrecursionlimit(), bytes(multiprocessing.current_process().authkey), changed)
 
 
 def _is_in(path: str, folder: str) -> bool:

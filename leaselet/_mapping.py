@@ -14,11 +14,10 @@ from typing import Any
 
 from lease_core.calls.chunks import run_chunk
 from lease_core.calls.outcomes import unpack_exception
-from lease_core.quantities import check_count
 from leaselet import _progress
 from leaselet._blocking import blocked
 
-# Submits one function with the arguments given.
+# Submits one function with the arguments given. The future's result is boxed.
 Submit = Callable[[tuple[Any, ...]], Future[Any]]
 
 
@@ -73,9 +72,7 @@ class MapCalls:
         progress: bool,
     ) -> None:
         """With `on_done`, futures are taken as they finish; without it, in order."""
-        self._chunksize = check_count("chunksize", chunksize, least=1)
-        if buffersize is not None:
-            check_count("buffersize", buffersize, least=1)
+        self._chunksize = chunksize
         self._items: Iterator[tuple[Any, ...]] = zip(*iterables, strict=False)
         self._submit = submitter_for(function if chunksize == 1 else partial(run_chunk, function, len(iterables)))
         self._on_done = on_done
@@ -108,22 +105,23 @@ class MapCalls:
         return self._in_order.popleft()
 
     def outcomes(self, future: Future[Any], return_exceptions: bool) -> Iterator[Any]:
-        """Yields a finished future's results, one an item."""
+        """Yields a finished future's results, one an item, and keeps none that it has yielded."""
         size, error = self.open.pop(future), future.exception()
         if error is not None:
             if not return_exceptions:
                 raise error
             yield from [error] * size
         elif self._chunksize == 1:
-            yield future.result()
+            yield future.result().pop()
         else:
-            values, failures = future.result()
-            for position, value in enumerate(values):
+            values, failures = future.result().pop()
+            values.reverse()
+            for position in range(size):
                 if position in failures:
-                    value = unpack_exception(failures[position])
+                    values[-1] = unpack_exception(failures[position])
                     if not return_exceptions:
-                        raise value
-                yield value
+                        raise values.pop()
+                yield values.pop()
 
     def cancel(self) -> None:
         for future in self.open:

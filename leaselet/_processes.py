@@ -18,6 +18,7 @@ from typing import IO, Any
 from lease_core import limits
 from lease_core.addresses import LOOPBACK, join_address
 from lease_core.errors import ClusterUnavailable
+from lease_core.interpreter import interpreter_flags
 from lease_core.labels import check_labels
 from lease_core.launch import AgentLaunch, HeadLaunch
 from lease_core.quantities import check_count, parse_size
@@ -186,6 +187,7 @@ def private_cluster(demand: Demand, max_workers: int | None) -> Iterator[tuple[C
             gpus=None if demand.gpus else 0,
             slots=max_workers and max_workers + default_slots(0),
             private=True,
+            interpreter_flags=interpreter_flags(),
         )
         head.wait_until_ready()
         agent.wait_until_ready()

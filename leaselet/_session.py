@@ -60,6 +60,8 @@ class Session:
         # Tells which cluster a pickled handle or reference belongs to. It is too short to find the token by.
         self.cluster = cluster_of(token)
         self.is_nested = token == running.token
+        # For a script's private cluster: the environment that its workers start with.
+        self.private_environment: dict[str, str] | None = None
         self.transfers = Transfers(self.security)
         # The way to each actor that has been called from here, by its id.
         self.actors: dict[str, Any] = {}

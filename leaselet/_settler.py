@@ -7,10 +7,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
-from lease_core.calls.outcomes import unpack_exception, with_note
+from lease_core.calls import log_records
+from lease_core.calls.notes import with_note
+from lease_core.calls.outcomes import unpack_exception
 from lease_core.calls.wire import VALUE
 from lease_core.effects import Effect, Log
+from leaselet._futures import is_boxed
 from leaselet.dispatch.calls import Fail, Notify, Print, Resolve
 
 _MAX_QUEUED = 64
@@ -57,16 +61,23 @@ def _settle(effect: Effect) -> None:
             _fail(effect)
         case Notify():
             _guarded(effect.callback)
+        case Print(output=output) if output.is_log:
+            _guarded(log_records.deliver, output.payload, what="a log handler")
         case Print(output=output):
-            stream = sys.stderr if output.stderr else sys.stdout
-            text = output.payload.decode(errors="replace")
-            # The stream may be closed, missing, or of an encoding that lacks a character.
-            with contextlib.suppress(OSError, ValueError, AttributeError):
-                encoding = stream.encoding or "utf-8"
-                stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
-                stream.flush()
+            _print(sys.stderr if output.stderr else sys.stdout, output.payload.decode(errors="replace"))
         case Log():
             _log.warning("leaselet: %s", effect.event)
+
+
+def _print(stream: Any, text: str) -> None:
+    # The stream can be any object that has `write`, or be closed, or be None. No result may be lost for that.
+    with contextlib.suppress(Exception):
+        try:
+            stream.write(text)
+        except UnicodeEncodeError as error:
+            encoding = getattr(stream, "encoding", None) or error.encoding
+            stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        stream.flush()
 
 
 def _resolve(effect: Resolve) -> None:
@@ -75,8 +86,10 @@ def _resolve(effect: Resolve) -> None:
     outcomes.reverse()
     while outcomes:
         future, kind, blob = outcomes.pop()
+        value: Any
         try:
             value = pickle.loads(blob) if kind == VALUE else unpack_exception(blob)
+            value = [value] if kind == VALUE and is_boxed(future) else value
         except BaseException as error:
             kind, value = -1, with_note(error, "Raised while unpickling the call's result.")
         try:
@@ -94,8 +107,10 @@ def _fail(effect: Fail) -> None:
             _guarded(call.future.set_exception, effect.error())
 
 
-def _guarded(action: Callable[..., object], *args: object) -> None:
+def _guarded(action: Callable[..., object], *args: object, what: str = "a done callback") -> None:
     try:
         action(*args)
     except BaseException:
-        _log.exception("a done callback failed")
+        # The user's log handlers get this too, and may be the very thing that fails.
+        with contextlib.suppress(Exception):
+            _log.exception("%s failed", what)

@@ -8,12 +8,15 @@ from typing import Any
 
 from lease_core.blobs.content import Content
 from lease_core.calls.catalog import Catalog
+from lease_core.calls.chunks import run_chunk
+from lease_core.calls.log_records import current_levels
+from lease_core.calls.module_watcher import watcher
 from lease_core.calls.outcomes import unpack_exception
 from lease_core.calls.wire import Bundle
 from lease_core.errors import WorkerLost
 from leaselet._arguments import Arguments, is_future
 from leaselet._blocking import new_future
-from leaselet._inputs import setup_for
+from leaselet._inputs import setup_for, updated
 from leaselet._options import Options
 from leaselet._session import Session
 from leaselet.dispatch.calls import Call, Cost
@@ -39,6 +42,8 @@ class Submitter:
         self._costs: dict[object, Cost] = {}
         self._setup_lock = threading.RLock()
         self._is_set_up = False
+        # What the setup was last made from.
+        self._modules_version, self._log_levels = 0, current_levels()
 
     def prepare(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -51,6 +56,7 @@ class Submitter:
         return self.prepare_described(bundle, cost, args, kwargs)
 
     def describe(self, function: Callable[..., Any]) -> tuple[Bundle, Cost]:
+        watcher.refresh()
         if not self._is_set_up:
             self._set_up()
         key = getattr(function, "__code__", None) or _cost_key(function)
@@ -58,8 +64,11 @@ class Submitter:
         if cost is None:
             if len(self._costs) > _MAX_COSTS:
                 self._costs.clear()
-            cost = self._costs[key] = Cost()
-        return self._catalog.bundle(function), cost
+            cost = self._costs[key] = Cost(name=_name_of(function))
+        bundle = self._catalog.bundle(function)
+        if watcher.version != self._modules_version or current_levels() is not self._log_levels:
+            self._update_setup()
+        return bundle, cost
 
     def prepare_described(
         self, bundle: Bundle, cost: Cost, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -88,17 +97,26 @@ class Submitter:
         with self._setup_lock:
             if self._is_set_up:
                 return
-            feeder, packed = self._holder.feeder, None
+            feeder, packed, prelude = self._holder.feeder, None, self._catalog.prelude()
+            feeder.setup_bundles = [prelude] if prelude else []
             if self._initializer:
                 function, args = self._initializer
                 call = Call(Future(), self._catalog.bundle(function), b"", Cost())
                 self._arguments.prepare(call, tuple(arg.result() if is_future(arg) else arg for arg in args), {})
-                feeder.initializer, packed = call.bundle, (call.bundle.id, call.arguments)
+                feeder.setup_bundles.append(call.bundle)
+                packed = call.bundle.id, call.arguments
             else:
                 call = None
             feeder.keeps = self._options, call
-            feeder.setup = setup_for(self._options, packed)
+            feeder.setup = setup_for(self._session, self._options, prelude, packed)
             self._is_set_up = True
+
+    def _update_setup(self) -> None:
+        with self._setup_lock:
+            feeder, seen = self._holder.feeder, (watcher.version, current_levels())
+            if (setup := updated(feeder.setup, self._options)) != feeder.setup:
+                feeder.setup = setup
+            self._modules_version, self._log_levels = seen
 
 
 def failed(error: BaseException) -> Future[Any]:
@@ -114,6 +132,12 @@ def setup_error(packed: bytes) -> BaseException:
     )
     error.__cause__ = cause
     return error
+
+
+def _name_of(function: object) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.args[0] if function.func is run_chunk else function.func)
+    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
 
 
 def _cost_key(function: object) -> object:

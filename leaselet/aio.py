@@ -322,8 +322,10 @@ class Executor:
                             with blocked():
                                 future = await finished.get()
                         calls.submit_next()
-                        for outcome in calls.outcomes(future, return_exceptions):
-                            yield outcome
+                        count, outcomes = calls.open[future], calls.outcomes(future, return_exceptions)
+                        # With no variable, which would keep the last result alive.
+                        for _ in range(count):
+                            yield next(outcomes)
             finally:
                 calls.cancel()
 

@@ -24,9 +24,14 @@ class StartWorker(Effect, frozen=True):
 
 
 class StopWorker(Effect, frozen=True):
-    """Answered by `on_worker_exited`, once the worker's whole process tree is gone."""
+    """Answered by `on_worker_exited`, once the worker's whole process tree is gone.
+
+    With a `kill_at`, the worker is idle, and has until then or `WORKER_EXIT_S` for its exit handlers. The effect is
+    repeated if that time comes closer.
+    """
 
     worker: str
+    kill_at: Instant = 0.0
 
 
 class AttachWorker(Effect, frozen=True):

@@ -189,7 +189,7 @@ class LocalLeaseManager:
         if lease is None or lease.state is not LeaseState.REVOKING:
             return []
         if busy:
-            return self._workers.stop(worker) if lease.ending else []
+            return self._workers.kill(worker) if lease.ending else []
         if lease.request.kind is LeaseKind.EXECUTOR and lease.ending in (None, EndCause.KILLED):
             lease.ending = EndCause.REVOKED
         return self._vacate(lease, used, now)
@@ -229,9 +229,18 @@ class LocalLeaseManager:
     def retire_workers(self, holder: str) -> list[Effect]:
         return self._workers.stop_idle(holder) if holder else []
 
-    def keep_workers(self, keep: bool) -> list[Effect]:
+    def is_retiring(self, holder: str) -> bool:
+        return bool(holder) and self._workers.has_exiting(holder)
+
+    def keep_workers(self, keep: bool, kill_at: Instant | None = None) -> list[Effect]:
+        """`kill_at` is a drain's deadline."""
         self._keeps_workers = keep
-        return [] if keep else self._workers.stop_idle()
+        return self._workers.set_deadline(kill_at) + ([] if keep else self._workers.stop_idle())
+
+    def hasten_exit(self, lease_id: str, kill_at: Instant) -> list[Effect]:
+        """For a deadline that comes when the lease is already ending."""
+        lease = self.ledger.get(lease_id)
+        return self._workers.hasten(lease.worker, kill_at) if lease else []
 
     def _start(self, lease: Lease, now: Instant) -> list[Effect]:
         self.ledger.move(lease, LeaseState.STARTING)
@@ -269,7 +278,7 @@ class LocalLeaseManager:
         # Device memory is only certain to be free once the process is gone.
         reusable = lease.request.reuse_worker and not lease.devices and lease.ending is not EndCause.EXPIRED
         if (used or not self._workers.is_fresh(lease.worker)) and not (reusable and self._keeps_workers):
-            return self._workers.stop(lease.worker)
+            return self._workers.stop(lease.worker, used, lease.kill_at)
         effects = self._workers.park(lease, used, now) if self._keeps_workers else self._workers.discard(lease)
         return effects + self._release(lease, lease.ending or EndCause.REVOKED)
 

@@ -1,5 +1,6 @@
 """Which worker serves which lease, and which are kept warm."""
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -17,7 +18,8 @@ _FRESH = ""
 class _Worker:
     lease: Lease | None
     holder: str = _FRESH
-    stopping: bool = False
+    # Set once it has been told to stop.
+    kill_at: Instant | None = None
 
 
 class WorkerPool:
@@ -29,6 +31,8 @@ class WorkerPool:
         self._idle_since: OrderedDict[str, Instant] = OrderedDict()
         self._idle_by_holder: dict[str, dict[str, None]] = {}
         self._started = 0
+        # The node's deadline, which no exit handler may delay.
+        self._deadline: Instant = math.inf
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -36,7 +40,7 @@ class WorkerPool:
     def lease_of(self, worker: str) -> Lease | None:
         """The lease that a worker serves, unless the worker has been told to stop."""
         record = self._workers.get(worker)
-        return record.lease if record and not record.stopping else None
+        return record.lease if record and record.kill_at is None else None
 
     def is_fresh(self, worker: str) -> bool:
         return self._workers[worker].holder == _FRESH
@@ -67,7 +71,7 @@ class WorkerPool:
         self._idle_by_holder.setdefault(record.holder, {})[lease.worker] = None
         fresh = self._idle_by_holder.get(_FRESH, {})
         if len(fresh) > self._most_fresh:
-            return self.stop(next(iter(fresh)))
+            return self.kill(next(iter(fresh)))
         if len(self._idle_since) - len(fresh) > self._most_idle:
             return self.stop(next(worker for worker in self._idle_since if worker not in fresh))
         return []
@@ -77,13 +81,32 @@ class WorkerPool:
         self._workers[lease.worker].lease = None
         return self.stop(lease.worker)
 
-    def stop(self, worker: str) -> list[Effect]:
+    def kill(self, worker: str) -> list[Effect]:
+        return self.stop(worker, kill_at=0.0)
+
+    def stop(self, worker: str, used: bool = False, kill_at: Instant | None = None) -> list[Effect]:
+        """For an idle one. It gets time for exit handlers if it has run anybody's code, in this lease or before."""
         record = self._workers[worker]
-        if record.stopping:
+        kill_at = min(self._deadline, math.inf if kill_at is None else kill_at)
+        if record.kill_at is None and not used and record.holder == _FRESH:
+            kill_at = 0.0
+        if record.kill_at is not None and record.kill_at <= kill_at:
             return []
-        record.stopping = True
+        record.kill_at = kill_at
         self._unpark(worker)
-        return [StopWorker(worker)]
+        return [StopWorker(worker, kill_at)]
+
+    def hasten(self, worker: str, kill_at: Instant) -> list[Effect]:
+        """Does nothing unless it is exiting."""
+        record = self._workers.get(worker)
+        return self.stop(worker, kill_at=kill_at) if record and record.kill_at is not None else []
+
+    def set_deadline(self, kill_at: Instant | None) -> list[Effect]:
+        self._deadline = math.inf if kill_at is None else kill_at
+        return [effect for worker in self._workers for effect in self.hasten(worker, self._deadline)]
+
+    def has_exiting(self, holder: str) -> bool:
+        return any(record.holder == holder and record.kill_at is not None for record in self._workers.values())
 
     def stop_idle(self, holder: str | None = None) -> list[Effect]:
         idle = self._idle_since if holder is None else self._idle_by_holder.get(holder, {})

@@ -37,7 +37,7 @@ async def serve(launch: AgentLaunch) -> None:
         scratch = Path(tempfile.mkdtemp(prefix="leaselet-node-", dir=launch.blob_folder))
     except OSError as error:
         raise StartupError(f"cannot keep blobs in {error.filename}: {error.strerror}; see --blob-dir") from None
-    spawner = Spawner(scratch)
+    spawner = Spawner(scratch, launch.interpreter_flags)
     try:
         await _serve(launch, spawner, scratch)
     finally:

@@ -125,7 +125,7 @@ class Agent(Host):
             case StartWorker():
                 self._workers.start(effect.worker)
             case StopWorker():
-                self._workers.stop(effect.worker)
+                self._workers.stop(effect)
             case AsClient(message=m.Calls() | m.TakeBack() as message):
                 if relay := self._workers.by_lease.get(message.lease_id):
                     relay.relay(message) if isinstance(message, m.Calls) else relay.take_back()

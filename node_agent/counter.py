@@ -25,6 +25,8 @@ class LeaseCounter:
         self._returners: dict[str, list[Asker]] = {}
         # The executors that have had workers on each link.
         self._holders: dict[Link, dict[str, None]] = {}
+        # Those that wait for their workers to exit.
+        self._retiring: dict[tuple[Link, str], None] = {}
 
     def knows(self, lease_id: str) -> bool:
         return self._local.ledger.get(lease_id) is not None or lease_id in self._local.tombstones
@@ -109,7 +111,14 @@ class LeaseCounter:
 
     def on_retire(self, link: Link, holder: str) -> list[Effect]:
         self._holders.get(link, {}).pop(holder, None)
-        return self._local.retire_workers(holder)
+        self._retiring[link, holder] = None
+        return self._local.retire_workers(holder) + self.answer_retires()
+
+    def answer_retires(self) -> list[Effect]:
+        done = [(link, holder) for link, holder in self._retiring if not self._local.is_retiring(holder)]
+        for key in done:
+            del self._retiring[key]
+        return [Send(link, m.Retired(holder)) for link, holder in done]
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         effects: list[Effect] = []

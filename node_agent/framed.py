@@ -1,6 +1,7 @@
 """The agent's end of a worker's socket pair."""
 
 import asyncio
+import contextlib
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -38,6 +39,10 @@ class FramedSocket:
         self._unsent.append(memoryview(data))
         if len(self._unsent) == 1 and not self._write_all():
             self._loop.add_writer(self._fd, self._on_writable)
+
+    def stop_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         while self._read():

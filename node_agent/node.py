@@ -169,7 +169,8 @@ class Node:
         self, worker: str, detail: str, last_started: int, cause: EndCause, now: Instant
     ) -> list[Effect]:
         self.fetches.cancel(_WORKER + worker)
-        return self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
+        effects = self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
+        return effects + self._counter.answer_retires()
 
     def on_ports_found(self, attempt: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
         return self._foreman.on_ports_found(attempt, ports)
@@ -230,7 +231,7 @@ class Node:
             drain.kill_at = now + order.deadline_s
         requeued, effects = self._requeue_ungranted()
         drain.requeued += requeued
-        effects += self.local.keep_workers(False)
+        effects += self.local.keep_workers(False, drain.kill_at)
         cause = RevokeCause.MAINTENANCE if drain.reason is DrainReason.MAINTENANCE else RevokeCause.PREEMPTION
         for lease in self.local.ledger:
             is_due_sooner = lease.revoked_for is RevokeCause.RECLAIM and not _is_sooner(drain.kill_at, lease.kill_at)
@@ -388,6 +389,8 @@ class Node:
                     return self._counter.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
                 if not lease.revoked_for and lease.request.kind in RECALLABLE and not lease.is_paused:
                     return self._counter.revoke(lease, RevokeCause.RECALL, None, now)
+            case m.Recall() if message.deadline_s is not None:
+                return self.local.hasten_exit(message.lease_id, now + message.deadline_s)
             case m.Registered():
                 effects = self._finish(self._on_registered(message, now), now)
                 return effects + self._report_now(now)

@@ -1,6 +1,7 @@
 """Collects what a worker or a command prints."""
 
 import asyncio
+import codecs
 import os
 import select
 from collections.abc import Callable
@@ -16,12 +17,19 @@ _LAST_READS = 64
 
 class Printed:
     def __init__(
-        self, stdout: int, stderr: int | None, send: Callable[[Output], None], whole_lines: bool = True
+        self,
+        stdout: int,
+        stderr: int | None,
+        send: Callable[[Output], None],
+        whole_lines: bool = True,
+        records: int | None = None,
     ) -> None:
+        """`records` has a worker's log records, one on each line."""
         self._loop = asyncio.get_running_loop()
         self._send = send
         self._stderr = stderr
-        self._unfinished = {fd: b"" for fd in (stdout, stderr) if fd is not None}
+        self._records = records
+        self._unfinished = {fd: b"" for fd in (stdout, stderr, records) if fd is not None}
         self._whole_lines = whole_lines
         self._timer: asyncio.TimerHandle | None = None
         self._watched = select.poll()
@@ -69,24 +77,37 @@ class Printed:
             self._close(fd)
             return
         text = self._unfinished[fd] + data
-        end = text.rfind(b"\n") + 1 if self._whole_lines and len(text) < limits.CHUNK_BYTES else len(text)
-        self._unfinished[fd] = text[end:]
+        if fd == self._records or (self._whole_lines and len(text) < limits.CHUNK_BYTES):
+            end = text.rfind(b"\n") + 1
+        else:
+            end = _whole_characters(text) if self._whole_lines else len(text)
         if end < len(text) and not self._timer:
             self._timer = self._loop.call_later(_UNFINISHED_S, self._send_unfinished)
-        if end:
-            self._send(Output(fd == self._stderr, text[:end]))
+        self._send_part(fd, text, end)
 
     def _send_unfinished(self) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
         for fd, text in self._unfinished.items():
-            if text:
-                self._unfinished[fd] = b""
-                self._send(Output(fd == self._stderr, text))
+            if text and fd != self._records:
+                self._send_part(fd, text, _whole_characters(text))
+
+    def _send_part(self, fd: int, text: bytes, end: int) -> None:
+        self._unfinished[fd] = text[end:]
+        if end:
+            self._send(Output(fd == self._stderr, text[:end], is_log=fd == self._records))
 
     def _close(self, fd: int) -> None:
+        if fd != self._records:
+            self._send_part(fd, self._unfinished[fd], len(self._unfinished[fd]))
         self._loop.remove_reader(fd)
         self._watched.unregister(fd)
         del self._unfinished[fd]
         os.close(fd)
+
+
+def _whole_characters(text: bytes) -> int:
+    """Its length, less the start of a UTF-8 character whose rest is still to come."""
+    tail = text[-3:]
+    return len(text) - len(tail) + codecs.utf_8_decode(tail, "ignore", False)[1]

@@ -11,6 +11,7 @@ import structlog
 from cluster_mgr.service.outbox import Outbox
 from lease_core.leases import Instant
 from lease_core.messages import Calls, Message, Output, Results, TakenBack
+from node_agent.crash_report import CrashReport
 from node_agent.framed import FramedSocket
 from node_agent.printed import Printed
 from node_agent.worker import frames
@@ -50,6 +51,7 @@ class Relay:
         page: Page,
         stdout: int,
         stderr: int,
+        records: int,
         on_ready: Callable[[], None],
         on_halted: Callable[[bool, bool], None],
     ) -> None:
@@ -58,7 +60,8 @@ class Relay:
         self._on_halted = on_halted
         self._page = page
         self._socket = FramedSocket(data, self._on_frame)
-        self._printed = Printed(stdout, stderr, self._send)
+        self._printed = Printed(stdout, stderr, self._on_output, records=records)
+        self.crash_report = CrashReport()
         self._tenancy: _Tenancy | None = None
         self._leases = 0
         self._collector: asyncio.TimerHandle | None = None
@@ -114,6 +117,10 @@ class Relay:
             tenancy.is_halted = True
             self._fence(tenancy)
 
+    def hang_up(self) -> None:
+        """An idle worker then exits by itself."""
+        self._socket.stop_sending()
+
     def close(self) -> int:
         """For a worker that is gone: sends what it left, and gives the number of the last call that it started."""
         self._socket.close()
@@ -162,6 +169,11 @@ class Relay:
             tenancy.unanswered -= count
             if tenancy.is_halted and not tenancy.unanswered:
                 self._report_halted(tenancy)
+
+    def _on_output(self, output: Output) -> None:
+        if output.stderr:
+            self.crash_report.on_stderr(output.payload)
+        self._send(output)
 
     def _collect(self) -> None:
         if self._page.has_results:

@@ -7,13 +7,13 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
 import structlog
 
+from lease_core.interpreter import python_command
 from node_agent.worker import frames, tree
 
 _RETRY_SEND_S = 0.002
@@ -33,11 +33,15 @@ class Tree:
     @property
     def shim_pid(self) -> int:
         """0 until the shim has said."""
-        return int(self._said.split()[0]) if self._said else 0
+        return int(self._words[0]) if self._words else 0
+
+    @property
+    def _words(self) -> list[bytes]:
+        return self._said.partition(frames.FAILED)[0].split()
 
     @property
     def was_fenced(self) -> bool:
-        return frames.FENCED in self._said
+        return frames.FENCED in self._words
 
     def fence(self, at: float) -> None:
         with contextlib.suppress(OSError):
@@ -45,7 +49,9 @@ class Tree:
 
     def fate(self) -> str:
         """How the worker ended, to follow 'it'."""
-        words = self._said.split()
+        words, failure = self._words, self._said.partition(frames.FAILED)[2]
+        if failure:
+            return f"failed with {failure.decode(errors='replace').strip()}"
         if len(words) < 2 or self.was_fenced:
             return "was killed" if words else "could not be forked"
         code = int(words[1])
@@ -74,9 +80,10 @@ class Tree:
 
 
 class Spawner:
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, interpreter_flags: list[str]) -> None:
         """Call it before gRPC starts, so that the template boots meanwhile. `scratch` goes when the agent does."""
         self._scratch = scratch
+        self._interpreter_flags = interpreter_flags
         tree.become_subreaper()
         self._loop = asyncio.get_running_loop()
         self._trees: set[Tree] = set()
@@ -117,14 +124,9 @@ class Spawner:
         self._requests.setblocking(False)
         with theirs:
             # subprocess uses vfork, which unlike fork is safe beside gRPC's threads.
+            arguments = map(str, (theirs.fileno(), os.getpid(), self._scratch))
             self._template = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "node_agent.worker.template",
-                    *map(str, (theirs.fileno(), os.getpid(), self._scratch)),
-                ],
+                python_command(self._interpreter_flags, "node_agent.worker.template", *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -136,7 +138,12 @@ class Spawner:
             structlog.get_logger().warning("the worker template died; starting another", code=self._template.returncode)
             self._has_orphans = True
             self._requests.close()
-            self._start_template()
+            try:
+                self._start_template()
+            except Exception as error:
+                for fds in self._unsent:
+                    with contextlib.suppress(OSError):
+                        os.write(fds[0], frames.failure(error))
         while self._unsent:
             try:
                 socket.send_fds(self._requests, [b"w"], self._unsent[0])

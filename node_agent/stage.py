@@ -224,12 +224,14 @@ class Stage:
             EndCause.KILLED: f"it was killed at its deadline on {self._node}",
             EndCause.FENCED: f"it is fenced, and {self._node} had no word from the head",
         }.get(ended.cause, f"its worker on {self._node} {ended.detail or 'was taken away'}")
+        # A crash's trace is for the callers, and too long for a listing.
+        summary = detail.partition("\n")[0]
         started = dict.fromkeys(seat.callers, 0)
         for number, batch in seat.unanswered.items():
             if number <= ended.last_started and batch.link in started:
                 started[batch.link] = max(started[batch.link], batch.calls.numbers[number - batch.first])
         cause = EndCause.EXPIRED if ended.cause is EndCause.RETURNED else ended.cause
-        effects: list[Effect] = [self._tell(seat, m.SeatNews(ended.lease_id, cause=cause, detail=detail))]
+        effects: list[Effect] = [self._tell(seat, m.SeatNews(ended.lease_id, cause=cause, detail=summary))]
         return [Send(link, m.Ended(ended.lease_id, cause, detail, last)) for link, last in started.items()] + effects
 
     def _tell(self, seat: _Seat, news: m.SeatNews) -> Send:

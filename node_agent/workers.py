@@ -12,12 +12,14 @@ from contextlib import ExitStack
 from functools import partial
 
 from cluster_mgr.service.outbox import Outbox
+from lease_core import limits
 from lease_core.effects import Effect
 from lease_core.launch import AgentLaunch
 from lease_core.leases import EndCause, LeaseKind, LeaseRequest
 from lease_core.messages import Refused
 from lease_core.resources import UNIT
-from local_mgr.effects import AttachWorker
+from lease_core.threads import THREAD_VARIABLES
+from local_mgr.effects import AttachWorker, StopWorker
 from node_agent.blobs.cache import Cache
 from node_agent.node import Node
 from node_agent.relay import Relay
@@ -25,18 +27,6 @@ from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
 from node_agent.worker import page
 from node_agent.worker.frames import Binding
-
-# Each of these libraries would otherwise start a thread for every core of the machine, in every worker.
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "POLARS_MAX_THREADS",
-)
 
 
 def thread_limits(request: LeaseRequest) -> dict[str, str]:
@@ -61,13 +51,19 @@ class Workers:
     def start(self, worker: str) -> None:
         try:
             self._spawn(worker)
-        except OSError as error:
-            detail = f"could not be set up: {error.strerror}"
+        except Exception as error:
+            detail = f"could not be set up: {type(error).__name__}: {error}"
             asyncio.get_running_loop().call_soon(self._report_exit, worker, EndCause.CRASHED, detail, 0)
 
-    def stop(self, worker: str) -> None:
-        if worker in self._trees:
-            self._trees[worker].kill()
+    def stop(self, order: StopWorker) -> None:
+        if (tree := self._trees.get(order.worker)) is None:
+            return
+        left_s = min(limits.WORKER_EXIT_S, order.kill_at - time.monotonic())
+        if left_s > 0:
+            self.relays[order.worker].hang_up()
+            asyncio.get_running_loop().call_later(left_s, tree.kill)
+        else:
+            tree.kill()
 
     def attach(self, order: AttachWorker, outbox: Outbox) -> None:
         relay = self.relays[order.worker]
@@ -146,30 +142,38 @@ class Workers:
             relay = self.relays.pop(worker)
             if self.by_lease.get(relay.lease_id) is relay:
                 del self.by_lease[relay.lease_id]
-            self._report_exit(worker, *self.warden.judge(worker, relay.lease_id, tree), relay.close())
+            last_started = relay.close()
+            cause, detail = self.warden.judge(worker, relay.lease_id, tree)
+            detail = relay.crash_report.explain(detail) if cause is EndCause.CRASHED else detail
+            self._report_exit(worker, cause, detail, last_started)
 
-        with ExitStack() as on_failure:
+        with ExitStack() as on_failure, ExitStack() as ours:
 
-            def owned(*fds: int) -> tuple[int, ...]:
-                for fd in fds:
-                    on_failure.callback(os.close, fd)
+            def pair(*fds: int) -> tuple[int, ...]:
+                ours.callback(os.close, fds[0])
+                on_failure.callback(os.close, fds[1])
                 return fds
 
-            data, their_data = owned(*(end.detach() for end in socket.socketpair()))
-            upcalls, their_upcalls = owned(*(end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET)))
-            (shared,) = owned(page.create())
-            (their_shared,) = owned(os.dup(shared))
-            stdout, their_stdout = owned(*os.pipe())
-            stderr, their_stderr = owned(*os.pipe())
+            data, their_data = pair(*(end.detach() for end in socket.socketpair()))
+            upcalls, their_upcalls = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            on_failure.enter_context(upcalls)
+            on_failure.callback(os.close, upcalls_fd := their_upcalls.detach())
+            ours.callback(os.close, shared := page.create())
+            on_failure.callback(os.close, their_shared := os.dup(shared))
+            (records, their_records), (stdout, their_stdout), (stderr, their_stderr) = (
+                pair(*os.pipe()) for _ in range(3)
+            )
             mapped = page.Page(shared)
+            ours.pop_all()
+            relay = Relay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
+            on_failure.callback(relay.close)
             self._trees[worker] = self._spawner.spawn(
-                [their_data, their_shared, their_upcalls, their_stdout, their_stderr], on_gone
+                [their_data, their_shared, upcalls_fd, their_records, their_stdout, their_stderr], on_gone
             )
             on_failure.pop_all()
-        self._upcalls[worker] = socket.socket(fileno=upcalls)
-        self._upcalls[worker].setblocking(False)
-        asyncio.get_running_loop().add_reader(upcalls, self._on_upcall, worker)
-        self.relays[worker] = Relay(socket.socket(fileno=data), mapped, stdout, stderr, on_ready, on_halted)
+        self.relays[worker], self._upcalls[worker] = relay, upcalls
+        upcalls.setblocking(False)
+        asyncio.get_running_loop().add_reader(upcalls.fileno(), self._on_upcall, worker)
 
     def _report_exit(self, worker: str, cause: EndCause, detail: str, last_started: int) -> None:
         self._apply(self._node.on_worker_exited(worker, detail, last_started, cause, time.monotonic()))

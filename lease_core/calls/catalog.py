@@ -4,34 +4,31 @@ A call is pickled as things stand when it is submitted. What has not changed sin
 its id, and a worker is sent each id once.
 """
 
-import builtins
+import contextlib
 import itertools
 import pickle
 import threading
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from lease_core import limits
 from lease_core.blobs.content import Content
-from lease_core.calls.fingerprint import Fingerprint, fingerprint, is_importable, is_same
-from lease_core.calls.outcomes import with_note
-from lease_core.calls.pickling import CallPickler, is_plain, main_globals, main_name
+from lease_core.blobs.mapped import Later
+from lease_core.calls import module_state, script
+from lease_core.calls.definitions import has_identity
+from lease_core.calls.functions import import_optional
+from lease_core.calls.global_table import GlobalTable
+from lease_core.calls.module_watcher import watcher
+from lease_core.calls.modules import Origin, is_importable, main_globals, origin
+from lease_core.calls.notes import explain_unpicklable
+from lease_core.calls.pickling import SUBCLASSES, CallPickler, is_plain, main_name
+from lease_core.calls.pieces import Piece, Round
 from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, Definition
 
 _MAX_REMEMBERED = 1024
 _MAX_REMEMBERED_BYTES = 64 * limits.MIB
-_BUILTINS = vars(builtins)
-
-
-@dataclass(slots=True)
-class _Piece:
-    definition: Definition
-    needs: tuple[str, ...]
-    reads: tuple[str, ...]
-    fingerprint: Fingerprint | None
 
 
 class Catalog:
@@ -41,24 +38,56 @@ class Catalog:
         self._ids = itertools.count(ABSENT + 1)
         # Weak, so that nothing of a finished call is kept alive.
         self._importable: WeakKeyDictionary[Callable[..., Any], Bundle] = WeakKeyDictionary()
-        self._functions: WeakKeyDictionary[Callable[..., Any], _Piece] = WeakKeyDictionary()
-        self._globals: dict[str, _Piece] = {}
+        self._functions: WeakKeyDictionary[Callable[..., Any], Piece] = WeakKeyDictionary()
+        self._globals = GlobalTable(self._ids)
         self._by_blob: dict[bytes, Definition] = {}
         self._bundles: dict[tuple[object, ...], Bundle] = {}
         self._remembered_bytes = 0
+        # Definitions with a higher id are not yet among those bytes.
+        self._newest_counted = ABSENT
+
+    def prelude(self) -> Bundle | None:
+        """What the script has done to the user's own modules, which their code may rely on although no call names it.
+
+        Ask for it first, if at all. Whatever is large or cannot be pickled is left for the calls that do name it.
+        """
+        classes = script.classes_to_look_up()
+        names = [name for name, value in list(main_globals().items()) if _belongs_to_own_module(value)]
+        names += filter(None, map(main_name, classes))
+        if classes and len(classes) == len(script.derived_classes()):
+            # It puts them in order, and brings those that have no name.
+            names.append(SUBCLASSES)
+        imported = script.imported_for_effect()
+        if not names and not imported:
+            return None
+        with self._lock:
+            round = Round(limits.MAX_PRELUDE_BYTES)
+            round.unread += names
+            for name in round.unread:
+                with contextlib.suppress(Exception):
+                    self._globals.gather_one(name, round)
+            importing = self._define(pickle.dumps(Later(import_optional, imported), PROTOCOL))
+            return self._intern(importing, round.definitions(), copied=True)
 
     def bundle(self, function: Callable[..., Any]) -> Bundle:
-        is_function = type(function) is FunctionType or type(function) is BuiltinFunctionType
-        if is_function and (bundle := self._importable.get(function)):
+        kind = type(function)
+        if (kind is FunctionType or kind is BuiltinFunctionType) and (bundle := self._importable.get(function)):
             return bundle
         with self._lock:
-            piece = self._function_piece(function)
-            definitions: dict[str, Definition | None] = {}
-            self._gather(piece.needs, definitions, ())
-            self._gather(piece.reads, definitions, ())
-            is_named = not piece.needs and not piece.reads and is_function and is_importable(function)
-            copied = not is_named and type(function) is not FunctionType
-            bundle = self._intern(piece.definition, definitions, copied)
+            round = Round()
+            if kind is FunctionType and not is_importable(function):
+                piece = self._functions[function] = self._globals.function_piece(
+                    function, self._functions.get(function), round
+                )
+                self._globals.gather((), round)
+                return self._intern(self._define(piece.definition.blob), round.definitions(), copied=False)
+            watcher.check_sources()
+            # An object is copied for each call, as an argument is.
+            pickler = CallPickler("the function")
+            definition = self._define(_dumps(pickler, function, "the function"))
+            self._globals.gather([*pickler.needs, *pickler.reads], round)
+            is_named = (kind is FunctionType or kind is BuiltinFunctionType) and is_importable(function)
+            bundle = self._intern(definition, round.definitions(), copied=not is_named)
             if is_named:
                 self._importable[function] = bundle
             return bundle
@@ -77,75 +106,27 @@ class Catalog:
         blob = _dumps(pickler, (args, kwargs), "the call's arguments", keep)
         if pickler.needs or pickler.reads:
             with self._lock:
-                definitions: dict[str, Definition | None] = {d.name: d for d in bundle.globals}
-                self._gather([*pickler.needs, *pickler.reads], definitions, ())
-                bundle = self._intern(bundle.function, definitions, bundle.copied)
+                known = {definition.id or definition.name for definition in bundle.globals}
+                round = self._globals.resume(known)
+                self._globals.gather([*pickler.needs, *pickler.reads], round)
+                if added := [new for new in round.definitions() if (new.id or new.name) not in known]:
+                    bundle = self._intern(bundle.function, _joined(bundle.globals, added), bundle.copied)
         return bundle, blob
 
-    def _function_piece(self, function: Callable[..., Any]) -> _Piece:
-        parts = fingerprint(function) if type(function) is FunctionType else None
-        if parts is not None and (piece := self._functions.get(function)) and is_same(piece.fingerprint, parts):
-            return piece
-        pickler = CallPickler("the function")
-        blob = _dumps(pickler, function, "the function")
+    def _define(self, blob: bytes) -> Definition:
         definition = self._by_blob.get(blob)
         if definition is None:
             self._make_room(len(blob))
             definition = self._by_blob[blob] = Definition(next(self._ids), "", blob)
-        piece = _Piece(definition, tuple(pickler.needs), tuple(pickler.reads), parts)
-        if parts is not None:
-            self._functions[function] = piece
-        return piece
+        return definition
 
-    def _gather(self, names: Iterable[str], found: dict[str, Definition | None], above: tuple[str, ...]) -> None:
-        """Adds these globals and all that they use, each after what it needs in order to be unpickled.
-
-        `above` are those that wait for these. Needing one of them would be a cycle, so it is inlined.
-        """
-        values = main_globals()
-        for name in names:
-            if name in found:
-                continue
-            if name not in values:
-                if name not in _BUILTINS or name in self._globals:
-                    found[name] = Definition(ABSENT, name, b"")
-                continue
-            if name == "__builtins__":
-                continue
-            piece = self._global_piece(name, values[name], above)
-            if piece.needs:
-                found[name] = None
-                self._gather(piece.needs, found, (*above, name))
-                del found[name]
-            found[name] = piece.definition
-            if piece.reads:
-                self._gather(piece.reads, found, above)
-
-    def _global_piece(self, name: str, value: object, above: tuple[str, ...]) -> _Piece:
-        old = self._globals.get(name)
-        parts = fingerprint(value, defining=main_name(value) == name)
-        if parts is not None:
-            parts.append(value)
-        if old and is_same(old.fingerprint, parts) and not (above and set(above).intersection(old.needs)):
-            return old
-        what = f"the global {name!r}"
-        pickler = CallPickler(what, by_value=(name, *above))
-        blob = _dumps(pickler, value, f"{what}, which the call uses")
-        if old and old.definition.blob == blob:
-            definition = old.definition
-        else:
-            self._make_room(len(blob))
-            definition = Definition(next(self._ids), name, blob)
-        piece = self._globals[name] = _Piece(definition, tuple(pickler.needs), tuple(pickler.reads), parts)
-        return piece
-
-    def _intern(self, function: Definition, found: dict[str, Definition | None], copied: bool) -> Bundle:
-        definitions = tuple(filter(None, found.values()))
-        key = (function.id, *[d.id or d.name for d in definitions])
+    def _intern(self, function: Definition, definitions: tuple[Definition, ...], copied: bool) -> Bundle:
+        key = (function.id, *[(d.id, d.name) for d in definitions])
         bundle = self._bundles.get(key)
         if bundle is None:
-            self._make_room(0)
-            bundle = self._bundles[key] = Bundle(next(self._ids), function, definitions, copied)
+            self._make_room(sum(len(d.blob) for d in definitions if d.id > self._newest_counted))
+            self._newest_counted = next(self._ids)
+            bundle = self._bundles[key] = Bundle(self._newest_counted, function, definitions, copied)
         return bundle
 
     def _make_room(self, size_bytes: int) -> None:
@@ -161,5 +142,17 @@ def _dumps(pickler: CallPickler, value: object, what: str, keep: Callable[[Conte
     try:
         return pickler.dumps_apart(value, keep) if keep else pickler.dumps(value)
     except Exception as error:
-        with_note(error, f"Raised while pickling {what}.")
+        explain_unpicklable(error, what)
         raise
+
+
+def _joined(older: tuple[Definition, ...], newer: list[Definition]) -> tuple[Definition, ...]:
+    """A global can change in the middle of a `map`. Its old value may still be borrowed from, but loses the name."""
+    names = {definition.name for definition in newer}
+    kept = [d._replace(name="") if d.name in names else d for d in older if d.id != ABSENT or d.name not in names]
+    return *kept, *newer
+
+
+def _belongs_to_own_module(value: object) -> bool:
+    attribute = module_state.owner_of(value) if has_identity(value) else None
+    return attribute is not None and origin(attribute.module) is Origin.OWN

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from lease_core.calls.modules import main_globals
 from lease_core.calls.outcomes import pack_exception
-from lease_core.calls.pickling import main_globals
 
 
 def run_chunk(function: Callable[..., Any], width: int, *arguments: Any) -> tuple[list[Any], dict[int, bytes]]:

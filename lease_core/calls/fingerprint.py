@@ -3,22 +3,24 @@
 import enum
 import logging
 import re
-import sys
+from collections.abc import Iterable
 from operator import is_
 from pathlib import PosixPath, PurePosixPath
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any, NewType
 
-import cloudpickle
-
-from lease_core.calls.pickling import PICKLE_CACHE, global_names, main_globals, main_name
+from lease_core.calls.classes import CACHES
+from lease_core.calls.functions import global_names
+from lease_core.calls.modules import is_importable, main_globals
+from lease_core.calls.pickling import main_name
 from lease_core.calls.reducers import CachedFunction
 
 # The objects that a pickle is made from. While all are the very same, so is the pickle.
 Fingerprint = list[object]
 
 _UNCHANGING = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, ModuleType, re.Pattern, PosixPath, PurePosixPath}
+    {type(None), bool, int, float, complex, str, bytes, range, object, NewType, ModuleType}
+    | {re.Pattern, PosixPath, PurePosixPath}
 )
 _MISSING = object()
 
@@ -27,17 +29,18 @@ class _Mutable(Exception):
     pass
 
 
-def fingerprint(obj: object, *, defining: bool = False) -> Fingerprint | None:
+def fingerprint(obj: object, borrowed: Iterable[int], *, defining: bool) -> Fingerprint | None:
     """None if the object can change unseen, as a list can: it must then be pickled to know.
 
     `defining` looks inside a function or class of `__main__`, where otherwise its name would do.
+    `borrowed` are the ids of objects whose contents are no part of the pickle.
     """
     parts: Fingerprint = []
     try:
         if defining or (type(obj) is FunctionType and not _goes_by_name(obj)):
-            _add_contents(obj, parts, {id(obj)})
+            _add_contents(obj, parts, {id(obj), *borrowed})
         elif not isinstance(obj, FunctionType):
-            _add(obj, parts, set())
+            _add(obj, parts, set(borrowed))
     except (_Mutable, RecursionError):
         return None
     return parts
@@ -47,24 +50,13 @@ def is_same(old: Fingerprint | None, new: Fingerprint | None) -> bool:
     return old is not None and new is not None and len(old) == len(new) and all(map(is_, old, new))
 
 
-def is_importable(obj: Any) -> bool:
-    module_name = getattr(obj, "__module__", None) or "builtins"
-    found: object = sys.modules.get(module_name) if module_name != "__main__" else None
-    for name in getattr(obj, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    if found is not obj:
-        return False
-    by_value = cloudpickle.list_registry_pickle_by_value()
-    return not by_value or not any(f"{module_name}.".startswith(f"{package}.") for package in by_value)
-
-
 def _goes_by_name(obj: object) -> bool:
     return bool(main_name(obj)) or is_importable(obj)
 
 
 def _add(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
     kind = type(obj)
-    if kind in _UNCHANGING or obj is _MISSING:
+    if kind in _UNCHANGING or id(obj) in seen:
         parts.append(obj)
     elif kind is tuple or kind is frozenset:
         parts.append(obj)
@@ -72,12 +64,15 @@ def _add(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
             if type(item) not in _UNCHANGING:
                 _add(item, parts, seen)
     elif isinstance(obj, (FunctionType, type, CachedFunction)):
-        if id(obj) not in seen:
-            seen.add(id(obj))
-            parts.append(obj)
-            if not _goes_by_name(obj):
-                _add_contents(obj, parts, seen)
-    elif isinstance(obj, (enum.Enum, logging.Logger)) or (kind is BuiltinFunctionType and is_importable(obj)):
+        seen.add(id(obj))
+        parts.append(obj)
+        if not _goes_by_name(obj):
+            _add_contents(obj, parts, seen)
+    elif (
+        isinstance(obj, (enum.Enum, logging.Logger))
+        or (kind is BuiltinFunctionType and is_importable(obj))
+        or ((kind is MethodType or kind is BuiltinFunctionType) and id(obj.__self__) in seen)
+    ):
         parts.append(obj)
     elif kind is staticmethod or kind is classmethod:
         _add(obj.__func__, parts, seen)
@@ -92,17 +87,17 @@ def _add_contents(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
     if isinstance(obj, type):
         _add(obj.__bases__, parts, seen)
         for name, value in vars(obj).items():
-            if name == PICKLE_CACHE:
+            if name in CACHES:
                 continue
-            # What dataclasses, enums, ABCs and slots keep here is set once, when the class is made.
-            is_machinery = (name[0] == name[-1] == "_") or name in ("_abc_impl", "_field_defaults")
+            # What dataclasses, enums and slots keep here is set once, when the class is made. A registry grows.
+            is_machinery = (name[0] == name[-1] == "_") or name == "_field_defaults"
             if (is_machinery and type(value) is not FunctionType) or hasattr(type(value), "__objclass__"):
-                parts.append(name)
+                parts += value, len(value) if type(value) in (dict, list, set) else 0
             else:
                 _add(value, parts, seen)
     elif isinstance(obj, CachedFunction):
         _add(obj.__wrapped__, parts, seen)
-    else:
+    elif isinstance(obj, FunctionType):
         _add_function_contents(obj, parts, seen)
 
 

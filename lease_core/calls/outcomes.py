@@ -4,6 +4,7 @@ import pickle
 import traceback
 from collections.abc import Callable, Container
 
+from lease_core.calls.notes import explain_raised
 from lease_core.calls.pickling import ResultPickler
 from lease_core.calls.reducers import new_exception
 from lease_core.calls.wire import PROTOCOL
@@ -43,6 +44,7 @@ def unpack_exception(packed: bytes | memoryview) -> BaseException:
             reason = f"unpickling it raised {failure!r}"
         else:
             if isinstance(error, BaseException):
+                explain_raised(error)
                 return error
             reason = f"it unpickles to {type(error).__name__}"
     stand_in = RemoteError(summary)
@@ -50,12 +52,6 @@ def unpack_exception(packed: bytes | memoryview) -> BaseException:
         f"The call's own exception cannot be raised here, as {reason}. In the worker:\n{remote_traceback}"
     )
     return stand_in
-
-
-def with_note(error: BaseException, note: str) -> BaseException:
-    # Not add_note, which a frozen dataclass refuses.
-    object.__setattr__(error, "__notes__", [*getattr(error, "__notes__", ()), note])
-    return error
 
 
 def _text_of(show: Callable[[object], str], value: object) -> str:

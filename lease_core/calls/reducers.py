@@ -1,7 +1,10 @@
 """How to pickle what pickle and cloudpickle refuse, or bring back with parts missing."""
 
 import builtins
+import contextlib
 import functools
+import operator
+import sys
 from collections.abc import Callable
 from traceback import walk_tb
 from types import CodeType, FunctionType, TracebackType
@@ -10,11 +13,14 @@ from typing import Any
 import cloudpickle
 from tblib.pickling_support import pickle_traceback
 
+from lease_core.calls.dask_shuffle import reduce_shuffle_folder
+from lease_core.calls.modules import is_importable
 from lease_core.calls.wire import PROTOCOL
 
 CachedFunction: Any = type(functools.cache(len))
 _DISPATCHING = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _MAX_FRAMES = 100
+_STARS = {"TypeVarTuple": "*", "ParamSpec": "**"}
 
 
 def reduce(obj: Any) -> Any:
@@ -30,9 +36,79 @@ def reduce(obj: Any) -> Any:
         return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
     if type(obj) is FunctionType and obj.__code__ is _DISPATCHING and obj.__module__ == "__main__":
         return _dispatching, (dict(vars(obj)["registry"]),)
-    if isinstance(obj, CachedFunction) and obj.__module__ == "__main__":
+    if isinstance(obj, CachedFunction) and not is_importable(obj):
         return _cached, (obj.__wrapped__, obj.cache_parameters())
-    return None
+    special = _BY_TYPE_NAME.get(type(obj).__name__)
+    return special[1](obj) if special and str(type(obj).__module__).startswith(special[0]) else None
+
+
+def _reduce_new_type(obj: Any) -> Any:
+    return None if is_importable(obj) else (type(obj), (obj.__qualname__, obj.__supertype__), vars(obj))
+
+
+def _reduce_type_parameter(obj: Any) -> Any:
+    return None if is_importable(obj, obj.__name__) else (type(obj), (obj.__name__,))
+
+
+def _reduce_type_alias(obj: Any) -> Any:
+    if is_importable(obj, obj.__name__):
+        return None
+    # Its value comes afterwards, since that may refer to the alias itself.
+    box: list[object] = []
+    value = []
+    with contextlib.suppress(NameError):
+        value.append(obj.__value__)
+    parameters = [_STARS.get(type(one).__name__, "") + one.__name__ for one in obj.__type_params__]
+    return _type_alias, (obj.__name__, parameters, obj.__module__, box), (box, value), None, None, _fill_box
+
+
+def _type_alias(name: str, parameters: list[str], module: str, box: list[object]) -> object:
+    """Only the `type` statement makes an alias whose value is evaluated later."""
+    namespace = {"__name__": module, "box": box}
+    listed = f"[{', '.join(parameters)}]" if parameters else ""
+    exec(f"type {name}{listed} = box[0]", namespace)
+    return namespace[name]
+
+
+def _fill_box(_: object, state: tuple[list[object], list[object]]) -> None:
+    state[0].extend(state[1])
+
+
+def _reduce_weak_mapping(obj: Any) -> Any:
+    return type(obj), (), None, None, iter(list(obj.items()))
+
+
+def _reduce_ctypes_array(cls: Any) -> Any:
+    is_product = hasattr(cls, "_length_") and cls is cls._type_ * cls._length_
+    return (operator.mul, (cls._type_, cls._length_)) if is_product else None
+
+
+def _reduce_ctypes_pointer(cls: Any) -> Any:
+    pointer_to = sys.modules["ctypes"].POINTER
+    return (pointer_to, (cls._type_,)) if hasattr(cls, "_type_") and cls is pointer_to(cls._type_) else None
+
+
+def _refuse_connection(_: object) -> Any:
+    raise TypeError("cannot pickle a multiprocessing Connection, whose descriptor means nothing in a worker")
+
+
+# By name, as some exist only in newer Pythons, or in libraries that need not be imported.
+_BY_TYPE_NAME: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "NewType": ("typing", _reduce_new_type),
+    "ParamSpec": ("typing", _reduce_type_parameter),
+    "TypeVarTuple": ("typing", _reduce_type_parameter),
+    "ParamSpecArgs": ("typing", lambda obj: (getattr, (obj.__origin__, "args"))),
+    "ParamSpecKwargs": ("typing", lambda obj: (getattr, (obj.__origin__, "kwargs"))),
+    "TypeAliasType": ("typing", _reduce_type_alias),
+    # It holds the globals that it would be evaluated in.
+    "ForwardRef": ("annotationlib", lambda obj: (type(obj), (obj.__forward_arg__,))),
+    "WeakValueDictionary": ("weakref", _reduce_weak_mapping),
+    "WeakKeyDictionary": ("weakref", _reduce_weak_mapping),
+    "PyCArrayType": ("_ctypes", _reduce_ctypes_array),
+    "PyCPointerType": ("_ctypes", _reduce_ctypes_pointer),
+    "Connection": ("multiprocessing", _refuse_connection),
+    "File": ("partd", reduce_shuffle_folder),
+}
 
 
 def _code_in_file(make: Callable[..., CodeType], parts: tuple[object, ...], filename: str) -> CodeType:

@@ -11,6 +11,7 @@ class Definition(NamedTuple):
     """A pickled function, or one value of a global of `__main__`. A new value gets a new id."""
 
     id: int
+    # One that is no identifier is not bound in `__main__`. It is empty where only other definitions use the value.
     name: str
     blob: bytes
 
@@ -30,8 +31,35 @@ class Bundle(NamedTuple):
     copied: bool
 
 
+class Source(NamedTuple):
+    """A module that a worker is to take from the client."""
+
+    file: str
+    # None for a compiled one, whose file must be on the node.
+    text: bytes | None
+    # A package's `__path__`.
+    folders: tuple[str, ...] | None
+
+
+class LogLevels(NamedTuple):
+    by_logger: tuple[tuple[str, int], ...]
+    # As given to `logging.disable`.
+    disabled: int
+    has_root_handler: bool
+
+
+class Inherited(NamedTuple):
+    """What a process pool's worker has from its parent. The last two are only for a private executor's."""
+
+    argv: tuple[str, ...]
+    recursion_limit: int
+    authkey: bytes | None
+    # The variables that the script has set or deleted since its executor was made.
+    environment: tuple[tuple[str, str | None], ...]
+
+
 class Setup(NamedTuple):
-    """What a worker does once, before its first call."""
+    """What a worker does before its first call. Stored actors have one, so a new field goes last, with a default."""
 
     sys_path: tuple[str, ...]
     cwd: str
@@ -41,6 +69,13 @@ class Setup(NamedTuple):
     initializer: tuple[int, bytes] | None
     # The blob to unpack and run in. Relative entries of `sys_path` are within it.
     workdir: str = ""
+    inherited: Inherited | None = None
+    # The id of a bundle whose globals go before the initializer, and may fail to load.
+    prelude: int = ABSENT
+    # These three and `sys_path` can change. The setup is then sent again, and only they are applied.
+    sources: tuple[tuple[str, Source], ...] = ()
+    reloads: int = 0
+    log_levels: LogLevels | None = None
 
 
 # A batch is the pickle of (news, calls). A call is (bundle id, pickled arguments, attempt). News is

@@ -1,8 +1,11 @@
 """Every gRPC option, and what gRPC's statuses mean to Leaselet."""
 
+import functools
+import os
+
 import grpc
 
-from lease_core import limits
+from lease_core import limits, rpc
 from lease_core.errors import ErrorCode
 
 Options = list[tuple[str, int]]
@@ -81,6 +84,22 @@ _CAUSES = {
 
 
 _UNTRUSTED = ("certificate_verify", "certificate signature", "bad_signature", "peer name", "hostname verif")
+
+
+@functools.cache
+def start_grpc() -> None:
+    """Call it before making a channel or a server. gRPC takes its settings once, from the environment.
+
+    By default it prints a line at each broken connection, which Leaselet handles, and at each fork. The variable is
+    not left set, as workers, jobs and the program's own children would inherit it.
+    """
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.environ["GRPC_VERBOSITY"] = rpc.verbosity
+        try:
+            # A channel that makes no call dials nothing.
+            grpc.insecure_channel("127.0.0.1:1", CLIENT_OPTIONS).close()
+        finally:
+            os.environ.pop("GRPC_VERBOSITY", None)
 
 
 def is_handshake_failure(details: str | None) -> bool:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import grpc
 
+from lease_core import libc
 from lease_core.addresses import is_loopback, split_address
 from lease_core.errors import AuthError
 from lease_core.rpc.auth import credentials
-from lease_core.rpc.channels import CLIENT_OPTIONS, is_handshake_failure
+from lease_core.rpc.channels import CLIENT_OPTIONS, is_handshake_failure, start_grpc
 
 # The name in every certificate from the cluster's own CA: being signed by that is the whole proof.
 SERVER_NAME = "leaselet"
@@ -20,6 +21,7 @@ class Security:
     """Reads LEASELET_TLS, LEASELET_TLS_CA, LEASELET_TLS_CERT and LEASELET_TLS_KEY."""
 
     def __init__(self, token: str) -> None:
+        start_grpc()
         self.metadata = credentials(token)
         self._token = token
         mode = os.environ.get("LEASELET_TLS") or "auto"
@@ -46,7 +48,7 @@ class Security:
             return None
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # It reads only files, and the key must not touch a disk.
-        with open(os.memfd_create("leaselet-tls"), "wb", buffering=0) as file:
+        with open(libc.memfd_create("leaselet-tls"), "wb", buffering=0) as file:
             file.write(b"\n".join(pair))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context

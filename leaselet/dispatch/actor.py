@@ -64,7 +64,7 @@ class ActorCaller:
         self._fail(list(self._unanswered), self.broken)
         self._router.effects.append(Fail(self._take_pending(), self.broken, cancels))
         self._router.head_line.watched.pop(self.actor_id, None)
-        self._router.retire(self, "")
+        self._router.retire(self)
 
     def on_news(self, info: ActorInfo, now: Instant) -> None:
         before, self._info = self._info, info

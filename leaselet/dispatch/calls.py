@@ -17,6 +17,8 @@ class Cost:
     """How long calls of one function have lately run. Until one has, it is taken to be long."""
 
     seconds: float = math.inf
+    # The function's, for errors.
+    name: str = ""
 
 
 class Call:

@@ -142,7 +142,7 @@ class ElasticPool(Pool):
             self._move_on(member, is_over, now)
         self._resize(0 if is_over else self._target, now)
         feeder.feed(now)
-        return self._note_if_closed(bool(has_calls or self.members or self._requested)) or not is_over
+        return self._note_if_closed(bool(has_calls or self.members or self._requested), now) or not is_over
 
     def _move_on(self, member: Member, is_over: bool, now: Instant) -> None:
         lane = member.lane

@@ -27,9 +27,9 @@ class Feeder:
         self.pending: deque[Call] = deque()
         self.lanes: dict[str, Lane] = {}
         self.in_flight = 0
-        # Both are set before the first call is appended.
+        # Both are set before the first call is appended. The setup is replaced before a call that needs a newer one.
         self.setup = Setup((), "", False, None)
-        self.initializer: Bundle | None = None
+        self.setup_bundles: list[Bundle] = []
         # What the setup refers to, which must live as long.
         self.keeps: object = None
         self._effects = effects
@@ -52,7 +52,7 @@ class Feeder:
     def send_to(self, lane: Lane, call: Call) -> None:
         """Behind what it has, whether it is open or not."""
         self.in_flight += 1
-        self._effects += [Send(lane.grant.address, part) for part in lane.send([call], self.setup, self.initializer)]
+        self._effects += [Send(lane.grant.address, part) for part in lane.send([call], self.setup, self.setup_bundles)]
         self._file(lane)
 
     def remove(self, lane: Lane) -> dict[int, Call]:
@@ -70,15 +70,19 @@ class Feeder:
     def take_pending(self) -> list[Call]:
         return [self.pending.popleft() for _ in range(len(self.pending))]
 
-    def feed(self, now: Instant) -> None:
+    def feed(self, now: Instant, reloads: int | None = None) -> None:
+        """With `reloads`, it stops once the setup has more: the leases' workers may then have old code."""
         pending, fed = self.pending, []
         while pending and (hungry := len(self.idle) + len(self._running_low)):
             lane = (self.idle or self._running_low).popitem()[1]
             fed.append(lane)
             if batch := self._next_batch(lane, min(-(-len(pending) // hungry), lane.calls_left), now):
+                if reloads is not None and reloads != self.setup.reloads:
+                    self.requeue(batch)
+                    break
                 self.in_flight += len(batch)
                 link = lane.grant.address
-                self._effects += [Send(link, part) for part in lane.send(batch, self.setup, self.initializer)]
+                self._effects += [Send(link, part) for part in lane.send(batch, self.setup, self.setup_bundles)]
         for lane in fed:
             self._file(lane)
         # With no lease to reach them, cancelled calls would go on asking for one.

@@ -23,10 +23,11 @@ class Knowledge:
     size_bytes: int = 0
     # What the last batch that started from blank needed: no use forgetting below that.
     floor_bytes: int = 0
+    setup: Setup | None = None
 
     def news(self, bundles: list[Bundle], setup: Setup) -> News | None:
         unknown = [bundle for bundle in bundles if bundle.id not in self.bundles]
-        if not unknown:
+        if not unknown and setup is self.setup:
             return None
         forget = not self.bundles or len(self.bundles) > _MAX_KNOWN
         if forget or self.size_bytes > self.floor_bytes + _MAX_KNOWN_BYTES:
@@ -42,7 +43,8 @@ class Knowledge:
         self.size_bytes += sum(map(len, blobs.values()))
         if forget:
             self.floor_bytes = self.size_bytes
-        return forget, blobs, described, setup if forget else None
+        is_new, self.setup = setup is not self.setup, setup
+        return forget, blobs, described, setup if is_new else None
 
 
 class Lane:
@@ -64,13 +66,13 @@ class Lane:
         self.numbered = 0
         self._pieces: list[bytes] = []
 
-    def send(self, calls: list[Call], setup: Setup, initializer: Bundle | None) -> list[Calls]:
+    def send(self, calls: list[Call], setup: Setup, setup_bundles: list[Bundle]) -> list[Calls]:
         first = self.numbered + 1
         self.numbered += len(calls)
         self.calls_left -= len(calls)
         self.calls.update(enumerate(calls, first))
         bundles = list({call.bundle.id: call.bundle for call in calls}.values())
-        news = self.knowledge.news([initializer, *bundles] if initializer else bundles, setup)
+        news = self.knowledge.news(setup_bundles + bundles, setup)
         payload = pickle.dumps((news, [(call.bundle.id, call.arguments, call.attempt) for call in calls]), PROTOCOL)
         starts = range(0, len(payload), limits.CHUNK_BYTES)
         return [

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from lease_core import limits
 from lease_core import messages as m
+from lease_core.effects import Link, Send
 from lease_core.errors import ErrorCode, LeaseRevoked, OutOfMemory, TimeLimitExceeded, WorkerLost
 from lease_core.labels import Pairs
 from lease_core.leases import EndCause, Instant, LeaseRequest, RevokeCause
@@ -56,6 +59,13 @@ class Pool:
         self._settings = settings
         self._setup_error = setup_error
         self._on_closed: Callable[[], object] | None = on_closed
+        # After a module's reload it names another holder, so that agents give it none of its old workers.
+        self._request = settings.request
+        self._reloads = 0
+        # The leases whose workers may have old code, and the holders whose workers are yet to be told to exit.
+        self._outdated: list[Lane] = []
+        self._unretired = [settings.request.account.holder]
+        self._agents: dict[Link, None] = {}
         self._requested: dict[str, None] = {}
         self._returning: set[str] = set()
         self._warm: Recent[str, Knowledge] = Recent(_MAX_WARM_WORKERS)
@@ -94,6 +104,7 @@ class Pool:
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         del self._requested[grant.lease_id]
+        self._agents[grant.address] = None
         knowledge = self._warm.pop(grant.worker) or Knowledge()
         self.feeder.add(Lane(grant, knowledge, self._settings.calls_per_worker, now))
 
@@ -128,18 +139,40 @@ class Pool:
     def advance(self, now: Instant, is_tick: bool) -> bool:
         feeder = self.feeder
         self._review(now)
-        feeder.feed(now)
+        if feeder.setup.reloads != self._reloads or len(self._unretired) > 1:
+            self._replace_workers(now)
+        feeder.feed(now, self._reloads)
         work = len(feeder.pending) + feeder.in_flight
         wanted = min(work, self._settings.max_workers) - len(feeder.lanes) - len(self._requested)
         if wanted > 0:
             most = min(max(len(feeder.lanes), limits.MIN_OPEN_REQUESTS), limits.MAX_OPEN_REQUESTS)
             for _ in range(int(min(wanted, most - len(self._requested)))):
-                self._requested[self._router.request(self, self._settings.request, now)] = None
+                self._requested[self._router.request(self, self._request, now)] = None
         if is_tick:
             feeder.take_back_stalled(now)
         if is_tick or self._is_closing:
             self._shrink(work, now)
-        return self._note_if_closed(bool(work or feeder.lanes or self._requested or self._quarantined or self._parked))
+        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined or self._parked)
+        return self._note_if_closed(is_busy, now)
+
+    def _replace_workers(self, now: Instant) -> None:
+        """After a module's reload. Each lease goes back once its running call has ended."""
+        feeder = self.feeder
+        if feeder.setup.reloads != self._reloads:
+            self._reloads, account = feeder.setup.reloads, self._settings.request.account
+            self._request = replace(self._request, account=replace(account, holder=f"{account.holder}+{self._reloads}"))
+            self._unretired.append(self._request.account.holder)
+            self._cancel_requests(len(self._requested))
+            self._outdated = list(feeder.lanes.values())
+            for lane in self._outdated:
+                feeder.close(lane)
+                self._router.effects.append(Send(lane.grant.address, m.TakeBack(lane.id)))
+        for lane in self._outdated:
+            if not lane.calls and lane.id in feeder.lanes:
+                self._give_back(lane)
+        self._outdated = [lane for lane in self._outdated if lane.id in feeder.lanes or lane.id in self._returning]
+        while len(self._unretired) > 1 and not self._outdated:
+            self._router.retire_workers(self, self._unretired.pop(0), self._agents, now)
 
     def _review(self, now: Instant) -> None:
         while self._quarantined and self._quarantined[0][0] <= now:
@@ -147,12 +180,18 @@ class Pool:
         if (self.feeder.pending or self._parked) and (self.broken or self._cancels):
             self._drop_pending()
 
-    def _note_if_closed(self, is_busy: bool) -> bool:
-        if self._is_closing and not is_busy and not self._returning and self._on_closed:
-            self._router.retire(self, self._settings.request.account.holder)
-            self._router.effects.append(Notify(self._on_closed))
-            self._on_closed = None
-        return is_busy
+    def _note_if_closed(self, is_busy: bool, now: Instant) -> bool:
+        """Says whether it needs ticks."""
+        if not self._is_closing or is_busy or self._returning or not self._on_closed:
+            return is_busy
+        while self._unretired:
+            self._router.retire_workers(self, self._unretired.pop(), self._agents, now)
+        if self._router.awaits_exits(self, now):
+            return True
+        self._router.retire(self)
+        self._router.effects.append(Notify(self._on_closed))
+        self._on_closed = None
+        return False
 
     def _shrink(self, work: int, now: Instant) -> None:
         feeder = self.feeder
@@ -194,7 +233,7 @@ class Pool:
             if ended.cause is EndCause.NODE_LOST or number <= ended.last_started or number == culprit:
                 if number == culprit and ended.cause in _OVER_A_LIMIT:
                     # It would only do the same again.
-                    self._router.effects.append(Fail([call], loss_error(lane.grant.node, ended)))
+                    self._router.effects.append(Fail([call], loss_error(lane.grant.node, ended, call)))
                     continue
                 call.crashes += number == culprit
                 if not self._settings.rerun or call.crashes > self._settings.retries:
@@ -223,18 +262,20 @@ class Pool:
     def _loss(self, lane: Lane, ended: m.Ended, call: Call) -> Callable[[], BaseException]:
         settings = self._settings
         why_final = f"attempt {call.attempt}, retries={settings.retries}" if settings.rerun else "rerun=False"
-        return loss_error(lane.grant.node, ended, f" ({why_final})")
+        return loss_error(lane.grant.node, ended, call, f" ({why_final})")
 
 
-def loss_error(node: str, ended: m.Ended, suffix: str = "") -> Callable[[], BaseException]:
+def loss_error(node: str, ended: m.Ended, call: Call, suffix: str = "") -> Callable[[], BaseException]:
     """For a call that was running when its lease ended."""
+    fate, newline, trace = ended.detail.partition("\n")
+    within = f", in {call.cost.name}" if call.cost.name else ""
     match ended.cause:
         case EndCause.CRASHED:
-            return partial(WorkerLost, f"the call's worker on {node} {ended.detail}{suffix}")
+            return partial(WorkerLost, f"the call's worker on {node} {fate}{within}{suffix}{newline}{trace}")
         case EndCause.OUT_OF_MEMORY:
-            return partial(OutOfMemory, f"the call's worker on {node} {ended.detail}")
+            return partial(OutOfMemory, f"the call's worker on {node} {fate}{within}")
         case EndCause.TIME_LIMIT:
-            return partial(TimeLimitExceeded, f"the call on {node} {ended.detail}")
+            return partial(TimeLimitExceeded, f"the call on {node} {fate}{within}")
         case EndCause.FENCED:
             return partial(LeaseRevoked, f"the fenced call was killed, as {node} had no word from the head{suffix}")
         case EndCause.NODE_LOST:

@@ -100,7 +100,7 @@ class RawLease:
         self._notify(self._owner.on_revoked, now)
         last_started = math.inf if ended.cause is EndCause.NODE_LOST else ended.last_started
         started = lane.take_out(0, last_started)
-        self._router.effects.append(Fail(started, loss_error(lane.grant.node, ended)))
+        self._router.effects += [Fail([call], loss_error(lane.grant.node, ended, call)) for call in started]
         cause = ended.cause.replace("_", " ")
         self._break(partial(LeaseRevoked, f"lease {lane.id} on {lane.grant.node} has ended: {cause}"))
 
@@ -112,7 +112,7 @@ class RawLease:
             self._router.effects.append(Fail(calls, error))
 
     def _finish(self) -> None:
-        self._router.retire(self, "")
+        self._router.retire(self)
         self._notify(self._owner.on_ended)
         # Nothing more is said to it, and without the cycle both are freed at once.
         del self._owner

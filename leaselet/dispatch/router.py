@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -20,6 +20,8 @@ from leaselet.dispatch.head_line import HeadLine
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
 # Failures in a row before the user is told: one or two are just a node going away.
 _WARN_AFTER = 8
+# Past this, an agent that has not reported its workers' exits is taken to be stuck.
+_EXITS_WITHIN_S = limits.WORKER_EXIT_S + 3
 
 LeaseMessage = m.Results | m.TakenBack | m.Revoked | m.Ended | m.Woken
 
@@ -95,6 +97,8 @@ class Router:
         self._homes_tried = 0
         self._rehome_at: Instant | None = None
         self._postponed: list[tuple[Instant, _Entry]] = []
+        # Who waits for each agent's retired workers to exit, and until when.
+        self._exits: dict[tuple[Link, str], tuple[Part, Instant]] = {}
         # Who is calling the actor under each lease.
         self.seats: dict[str, SeatUser] = {}
         self.head_line = HeadLine(self)
@@ -127,10 +131,19 @@ class Router:
         self._tell_home(m.Cancel(lease_id))
         return False
 
-    def retire(self, holder: Part, name: str) -> None:
+    def retire(self, holder: Part) -> None:
         self.holders.pop(holder, None)
-        if name:
-            self.effects += [Send(link, m.Retire(name)) for link in self._links]
+
+    def retire_workers(self, holder: Part, name: str, links: Iterable[Link], now: Instant) -> None:
+        """Ends the warm workers that those agents keep under the name. See `awaits_exits`."""
+        for link in links:
+            if link in self._links:
+                self.effects.append(Send(link, m.Retire(name)))
+                self._exits[link, name] = holder, now + _EXITS_WITHIN_S
+
+    def awaits_exits(self, holder: Part, now: Instant) -> bool:
+        self._exits = {key: exit for key, exit in self._exits.items() if key[0] in self._links and now < exit[1]}
+        return any(waiting is holder for waiting, _ in self._exits.values())
 
     def use(self, link: Link, user: LinkUser, now: Instant) -> None:
         self._open(link, now).users[user] = None
@@ -163,6 +176,8 @@ class Router:
                 entry.is_claimed = True
                 entry.holder.on_claimed(entry.grant, now)
                 self.wake(entry.holder)
+            case m.Retired() if waiting := self._exits.pop((link, message.holder), None):
+                self.wake(waiting[0])
             case m.ActorList():
                 self.head_line.on_news(link, message, now)
             case m.PoolTarget():
@@ -188,6 +203,8 @@ class Router:
             self.abort(lambda: why.code.error(why.message), cancels=False)
         if link == self.home:
             self._rehome_at = now + _pause_s(self._homes_tried)
+        for holder, _ in self._exits.values():
+            self.wake(holder)
         for user in state.users:
             user.on_link_lost(link, now)
         for lease_id in state.leases:

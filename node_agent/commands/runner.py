@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from cluster_mgr.service.outbox import Outbox
-from lease_core import limits
+from lease_core import libc, limits
 from lease_core import messages as m
 from lease_core.effects import Effect
 from lease_core.jobs import EXIT_SIGNAL
@@ -28,7 +28,7 @@ from node_agent.commands.streams import Streams
 from node_agent.node import Node
 from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
-from node_agent.worker import frames, libc
+from node_agent.worker import frames
 from node_agent.workers import thread_limits
 
 _MAX_IDLE_SHIMS = 16

@@ -17,7 +17,7 @@ from lease_core.blobs.mapped import map_blob
 from lease_core.calls.callers import Caller, Callers, Outcome
 from lease_core.calls.context import running
 from lease_core.calls.outcomes import pack_exception
-from lease_core.calls.pickling import ResultPickler, is_plain, noting_references
+from lease_core.calls.pickling import StatePickler, is_plain, noting_references
 from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SAVE, START, VALUE, Sender
 from lease_core.errors import ActorLost
 from node_agent.worker.namespace import load
@@ -34,6 +34,10 @@ class ActorWorker(Worker):
     # An asyncio loop. The module is slow to import, so only an async actor does.
     _loop: Any = None
     _sending = threading.Lock()
+
+    def release(self) -> None:
+        super().release()
+        self._instance = None
 
     def _run_batch(self, first: int, calls: list[Any]) -> None:
         if self._loop is None:
@@ -93,8 +97,8 @@ class ActorWorker(Worker):
     def _start(self, recipe: str, saved: str, attempt: int) -> list[str]:
         running.attempt = attempt
         news, bundle_id, arguments = content.load_pickle(map_blob(recipe))
-        self._namespace.learn(news)
-        self._namespace.set_up(news[3])
+        self._setup.learn(news)
+        self._setup.apply(news[3])
         kind = self._namespace.function(bundle_id)
         self._known = set(self._namespace.applied)
         if any(inspect.iscoroutinefunction(inspect.getattr_static(kind, name)) for name in dir(kind)):
@@ -114,7 +118,7 @@ class ActorWorker(Worker):
     def _save(self) -> list[str]:
         def write() -> list[str]:
             with noting_references() as references:
-                state = ResultPickler("the actor's state", self._known).content((self._instance, self._callers))
+                state = StatePickler("the actor's state", self._known).content((self._instance, self._callers))
             os.makedirs(running.scratch, 0o700, exist_ok=True)
             with open(path := os.path.join(running.scratch, "state"), "wb") as file:
                 file.writelines(state.pieces)

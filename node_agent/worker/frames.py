@@ -14,12 +14,14 @@ READY, RESULTS, PIECE = 3, 4, 5
 # On a shim's control socket: when to kill its tree, and what it says if it has.
 FENCE = struct.Struct("<d")
 FENCED = b"fenced"
+# Comes before an exception of Leaselet's own, on that socket or on a worker's stderr.
+FAILED = b"leaselet failed with "
 
 # To a command's shim. The last two come with a signal's number; after WIND_UP the shim waits for the process group.
 RUN, WIND_UP, FORWARD = 1, 2, 3
 
 # The template is sent these descriptors for each worker, or these for a shim that runs commands.
-FDS = ("control", "data", "page", "upcalls", "stdout", "stderr")
+FDS = ("control", "data", "page", "upcalls", "records", "stdout", "stderr")
 COMMAND_FDS = ("control", "orders")
 
 
@@ -38,6 +40,10 @@ class Binding(NamedTuple):
     blob_folder: str
     scratch: str
     is_actor: bool
+
+
+def failure(error: BaseException) -> bytes:
+    return FAILED + f"{type(error).__name__}: {error}"[:1000].encode(errors="replace") + b"\n"
 
 
 def frame(kind: int, payload: bytes = b"", first: int = 0, count: int = 0) -> bytes:

@@ -1,40 +1,48 @@
 """Turns a fork of the template into a worker, with the environment of its first lease."""
 
 import contextlib
+import ctypes
 import json
 import os
 import sys
 from typing import NoReturn
 
 from lease_core.calls.context import running
-from node_agent.worker import frames, tree
+from lease_core.interpreter import interpreter_flags, python_command
+from node_agent.worker import frames, log_forwarding, stdio, tree
 from node_agent.worker.actor import ActorWorker
+from node_agent.worker.stdio import exit_now, write_all
 from node_agent.worker.upcalls import Upcalls
-from node_agent.worker.worker import Worker, exit_now, write_all
+from node_agent.worker.worker import Worker
+from node_agent.worker.worker_setup import set_environment
 
 # Read only when a process starts, so setting one takes a new interpreter.
 _STARTUP_VARIABLES = ("LD_", "PYTHON", "MALLOC_", "GLIBC_TUNABLES")
 _HANDOVER = "_LEASELET_BINDING"
 
 
-def serve(data: int, page: int, upcalls: int) -> NoReturn:
+def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
     tree.set_name("leaselet-worker")
-    _line_buffer_output()
+    stdio.prepare()
     if _HANDOVER in os.environ:
         binding = frames.Binding(*json.loads(os.environ.pop(_HANDOVER)))
     else:
         write_all(data, frames.frame(frames.READY))
         binding = _first_binding(data)
-        _apply_environment(binding, (data, page, upcalls))
-    for fd in (data, page, upcalls):
+        _apply_environment(binding, (data, page, upcalls, records))
+    for fd in (data, page, upcalls, records):
         os.set_inheritable(fd, False)
+    log_forwarding.install(records)
     asking = Upcalls(upcalls)
     running.fetch, running.count_blocked = asking.fetch, asking.count_blocked
     worker = (ActorWorker if binding.is_actor else Worker)(data, page)
     worker.bind(binding)
     with contextlib.suppress(ConnectionError):
         worker.serve()
-    exit_now(0)
+    worker.release()
+    # A whole exit, with handlers and finalisers. SystemExit would unwind through the shim's and the template's code.
+    ctypes.pythonapi.Py_Exit(0)
+    raise AssertionError("Py_Exit returned")
 
 
 def _first_binding(data: int) -> frames.Binding:
@@ -51,20 +59,12 @@ def _first_binding(data: int) -> frames.Binding:
 
 def _apply_environment(binding: frames.Binding, fds: tuple[int, ...]) -> None:
     changed = {name: value for name, value in binding.env.items() if os.environ.get(name) != value}
-    os.environ.update(changed)
+    set_environment(changed.items())
     if any(name.startswith(_STARTUP_VARIABLES) for name in changed):
         os.environ[_HANDOVER] = json.dumps(binding._replace(env={}))
         for fd in fds:
             os.set_inheritable(fd, True)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "node_agent.worker.main", *map(str, fds)])
-
-
-def _line_buffer_output() -> None:
-    """New streams, since the template's were made for other files."""
-    for fd, name in ((1, "stdout"), (2, "stderr")):
-        stream = open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
-        setattr(sys, name, stream)
-        setattr(sys, f"__{name}__", stream)
+        os.execv(sys.executable, python_command(interpreter_flags(), "node_agent.worker.main", *map(str, fds)))
 
 
 if __name__ == "__main__":

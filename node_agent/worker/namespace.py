@@ -1,66 +1,56 @@
 """A worker's copy of its client's functions, and of the globals of the client's `__main__`."""
 
 import builtins
-import os
+import contextlib
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
-from lease_core.blobs.mapped import open_blob
-from lease_core.calls.context import running
-from lease_core.calls.outcomes import with_note
-from lease_core.calls.wire import ABSENT, News, Setup, WireBundle
+from lease_core.calls.definitions import Loaded, load_definition
+from lease_core.calls.notes import with_note
+from lease_core.calls.unsent import Unsent
+from lease_core.calls.wire import ABSENT, WireBundle
 
 
 class Namespace:
+    """Takes over `__main__`. It unpickles nothing until a call needs it, since a failure must belong to a call."""
+
     def __init__(self) -> None:
         # Kept, since this very code may be running in it.
         self._own_main = sys.modules["__main__"]
-        sys.modules["__main__"] = ModuleType("__main__")
-        self._globals = vars(sys.modules["__main__"])
+        # The exiting interpreter clears a module's globals only if the module is still alive.
+        self._main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+        self._globals = vars(self._main)
         self._globals["__builtins__"] = builtins
-        # Which definition each global last got from the client.
-        self.applied: dict[str, int] = {}
-        self.setup: Setup | None = None
+        # The definition that each global last got from the client.
+        self.applied: dict[str, Loaded] = {}
+        self._loaded: WeakValueDictionary[int, Loaded] = WeakValueDictionary()
         self._blobs: dict[int, bytes] = {}
         self._bundles: dict[int, WireBundle] = {}
         self._functions: dict[int, Callable[..., Any]] = {}
-        self._is_set_up = False
         self._last: tuple[int, Callable[..., Any] | None] = ABSENT, None
+        # Of the last function that was asked for.
+        self.bundle_id = ABSENT
 
-    def learn(self, news: News) -> None:
-        """Unpickles nothing of the user's yet: a failure must belong to a call."""
-        forget, blobs, bundles, setup = news
+    def learn(self, forget: bool, blobs: dict[int, bytes], bundles: dict[int, WireBundle]) -> None:
         if forget:
             self._blobs, self._bundles, self._functions = {}, {}, {}
         self._blobs.update(blobs)
         self._bundles.update(bundles)
-        if setup and not self._is_set_up:
-            self.setup = setup
 
-    def set_up(self, setup: Setup) -> None:
-        cwd = setup.cwd
-        if setup.workdir:
-            # Only now, as the template is kept small.
-            from lease_core.blobs.archive import unpack
+    def forget_functions(self) -> None:
+        """After a reload, the same pickle names another function."""
+        self._functions, self._last = {}, (ABSENT, None)
 
-            with open_blob(setup.workdir) as archive:
-                unpack(archive, cwd := os.path.join(running.scratch, "workdir"))
-        paths = (os.path.normpath(os.path.join(cwd, entry)) for entry in setup.sys_path)
-        sys.path[:0] = [entry for entry in paths if entry not in sys.path and os.path.exists(entry)]
-        try:
-            os.chdir(cwd)
-        except OSError as error:
-            if setup.needs_cwd:
-                raise with_note(error, "Raised while going to the executor's cwd.") from None
-        if setup.initializer:
-            bundle_id, arguments = setup.initializer
-            function = self.function(bundle_id)
-            args, kwargs = load(arguments, "the initializer's arguments")
-            function(*args, **kwargs)
-        self.setup, self._is_set_up = None, True
+    def excerpt(self, bundle_ids: Iterable[int]) -> tuple[dict[int, bytes], dict[int, WireBundle]]:
+        """What another process has to learn, in order to apply those bundles."""
+        bundles = {id: self._bundles[id] for id in bundle_ids if id in self._bundles}
+        used = {id for function_id, named, _ in bundles.values() for id in (function_id, *dict(named))}
+        return {id: self._blobs[id] for id in used - {ABSENT}}, bundles
 
     def function(self, bundle_id: int) -> Callable[..., Any]:
         """The bundle's function, with the globals as they were when its call was submitted."""
@@ -68,11 +58,10 @@ class Namespace:
         if bundle_id == last_id and function is not None:
             return function
         function_id, definitions, copied = self._bundles[bundle_id]
-        self._last = ABSENT, None
-        for definition_id, name in definitions:
-            if self.applied.get(name) != definition_id:
-                self._apply(definition_id, name)
-        function = self._functions.get(function_id) or load(self._blobs[function_id], "the function")
+        self._last, self.bundle_id = (ABSENT, None), bundle_id
+        # The list keeps those that have no name, until the ones that borrow from them are loaded.
+        _held = [self._apply(definition_id, name) for definition_id, name in definitions]
+        function = self._functions.get(function_id) or self._load(function_id, "the function").exports[0]
         if not copied:
             self._last = bundle_id, function
             # One that uses `__main__` may be only a name, whose definition changes under it.
@@ -80,21 +69,47 @@ class Namespace:
                 self._functions[function_id] = function
         return function
 
-    def _apply(self, definition_id: int, name: str) -> None:
+    def apply_optional(self, bundle_id: int) -> None:
+        """Whatever fails here fails again for a call that needs it."""
+        held = []
+        for definition_id, name in self._bundles[bundle_id][1]:
+            with contextlib.suppress(Exception):
+                held.append(self._apply(definition_id, name))
+
+    def apply_prelude(self, bundle_id: int) -> None:
+        """A prelude's function is no function: unpickling it imports modules."""
+        with contextlib.suppress(Exception):
+            pickle.loads(self._blobs[self._bundles[bundle_id][0]])
+        self.apply_optional(bundle_id)
+
+    def _apply(self, definition_id: int, name: str) -> Loaded:
         # A global is set only when the client's value changes, so what an initializer or an earlier
         # call has put there stays, as it does in a forked worker.
-        is_own = name not in self.applied and name in self._globals and not name.startswith("__")
+        last = self.applied.get(name)
+        if last and last.id == definition_id:
+            return last
         if definition_id == ABSENT:
-            if not is_own:
-                self._globals.pop(name, None)
-        elif not is_own:
-            self._globals[name] = load(self._blobs[definition_id], f"the global {name!r}")
-        self.applied[name] = definition_id
+            loaded = Loaded(ABSENT)
+        else:
+            what = f"the global {name!r}" if name.isidentifier() else "an object that the script's globals use"
+            loaded = self._loaded.get(definition_id) or self._load(definition_id, what)
+            self._loaded[definition_id] = loaded
+        is_set = name in self._globals and type(self._globals[name]) is not Unsent
+        is_own = last is None and is_set and not name.startswith("__")
+        if name.isidentifier() and not is_own:
+            self._globals.update({name: loaded.exports[0]}) if loaded.exports else self._globals.pop(name, None)
+        if name:
+            self.applied[name] = loaded
+        return loaded
+
+    def _load(self, definition_id: int, what: str) -> Loaded:
+        loaded: Loaded = load(self._blobs[definition_id], what, partial(load_definition, definition_id, self._loaded))
+        return loaded
 
 
-def load(blob: bytes, what: str) -> Any:
+def load(blob: bytes, what: str, unpickle: Callable[[bytes], Any] = pickle.loads) -> Any:
     try:
-        return pickle.loads(blob)
+        return unpickle(blob)
     except Exception as error:
         with_note(error, f"Raised while unpickling {what} in the worker.")
         raise

@@ -9,7 +9,7 @@ import mmap
 import os
 from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
 
-from node_agent.worker import libc
+from lease_core import libc
 
 _SIZE_BYTES = 64 * 1024
 _HEADER_BYTES = 64

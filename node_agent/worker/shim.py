@@ -11,20 +11,20 @@ from typing import NoReturn
 from node_agent.worker import frames, main, tree
 
 
-def run(control: int, data: int, page: int, upcalls: int, stdout: int, stderr: int) -> None:
+def run(control: int, data: int, page: int, upcalls: int, records: int, stdout: int, stderr: int) -> None:
     """Writes its pid to `control`, and later the worker's exit code if the worker ended by itself.
 
     The agent closes its end of `control`, or dies, to have the tree killed. It can also send times on
     the monotonic clock: the tree is killed at the last one sent, whatever has become of the agent.
     """
     signal.set_wakeup_fd(-1)
-    tree.close_all_but([control, data, page, upcalls, stdout, stderr])
+    tree.close_all_but([control, data, page, upcalls, records, stdout, stderr])
     tree.become_subreaper()
     tree.set_name("leaselet-shim")
     os.write(control, b"%d\n" % os.getpid())
     worker = os.fork()
     if worker == 0:
-        _become_worker(data, page, upcalls, stdout, stderr)
+        _become_worker(data, page, upcalls, records, stdout, stderr)
     tree.close_all_but([control])
     child_ended = tree.watch_children()
     watched = select.poll()
@@ -49,18 +49,20 @@ def run(control: int, data: int, page: int, upcalls: int, stdout: int, stderr: i
         tree.kill_children()
 
 
-def _become_worker(data: int, page: int, upcalls: int, stdout: int, stderr: int) -> NoReturn:
+def _become_worker(data: int, page: int, upcalls: int, records: int, stdout: int, stderr: int) -> NoReturn:
     try:
         tree.die_with_parent()
         # So that a call which signals its own process group hits nothing else.
         os.setsid()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        tree.close_all_but([data, page, upcalls])
+        tree.close_all_but([data, page, upcalls, records])
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        main.serve(data, page, upcalls)
-    except BaseException:
+        main.serve(data, page, upcalls, records)
+    except BaseException as error:
         traceback.print_exc()
-    os._exit(1)
+        os.write(2, frames.failure(error))
+    finally:
+        os._exit(1)

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 import traceback
+from typing import NoReturn
 
 from node_agent.worker import command_shim, frames, shim, tree
 
@@ -48,21 +49,34 @@ def serve(requests: socket.socket) -> None:
 
 def _fork_shim(requests: socket.socket, controls: dict[int, int]) -> bool:
     message, fds, _, _ = socket.recv_fds(requests, 16, len(frames.FDS))
-    # If it fails, the agent sees the control socket close.
-    with contextlib.suppress(OSError):
-        if len(fds) in (len(frames.FDS), len(frames.COMMAND_FDS)):
+    if len(fds) in (len(frames.FDS), len(frames.COMMAND_FDS)):
+        try:
             pid = os.fork()
+        except Exception as error:
+            _report(fds[0], error)
+        else:
             if pid == 0:
-                try:
-                    shim.run(*fds) if len(fds) == len(frames.FDS) else command_shim.run(*fds)
-                    os._exit(0)
-                except BaseException:
-                    traceback.print_exc()
-                    os._exit(1)
+                _become_shim(fds)
             controls[pid] = fds.pop(0)
     for fd in fds:
         os.close(fd)
     return bool(message)
+
+
+def _become_shim(fds: list[int]) -> NoReturn:
+    try:
+        shim.run(*fds) if len(fds) == len(frames.FDS) else command_shim.run(*fds)
+        os._exit(0)
+    except BaseException as error:
+        traceback.print_exc()
+        _report(fds[0], error)
+    finally:
+        os._exit(1)
+
+
+def _report(control: int, error: BaseException) -> None:
+    with contextlib.suppress(OSError):
+        os.write(control, frames.failure(error))
 
 
 def _clean_up(controls: dict[int, int]) -> None:

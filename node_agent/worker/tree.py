@@ -10,7 +10,7 @@ import os
 import signal
 from collections.abc import Container
 
-from node_agent.worker import libc
+from lease_core import libc
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 # Some kernels are built without them.

@@ -3,19 +3,21 @@
 import json
 import os
 import pickle
-import sys
 from collections.abc import Container
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any
 
 from lease_core import limits
 from lease_core.calls.context import Context, PolledEvent, running
-from lease_core.calls.outcomes import pack_exception, with_note
+from lease_core.calls.notes import with_note
+from lease_core.calls.outcomes import pack_exception
 from lease_core.calls.pickling import ResultPickler, is_plain
 from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SETUP_FAILED, VALUE, WireCall
-from node_agent.worker import frames
+from node_agent.worker import frames, stdio
 from node_agent.worker.namespace import Namespace, load
 from node_agent.worker.page import CAPACITY_BYTES, Page
+from node_agent.worker.stdio import exit_now, write_all
+from node_agent.worker.worker_setup import WorkerSetup
 
 # Results wait in the page for company, but no longer than this once a call has ended.
 _SEND_EVERY_S = 0.005
@@ -26,6 +28,7 @@ class Worker:
         self._data = data
         self._page = Page(page)
         self._namespace = Namespace()
+        self._setup = WorkerSetup(self._namespace)
         self._base = 0
         self._pieces: list[bytes] = []
         self._is_fork = False
@@ -53,11 +56,16 @@ class Worker:
             if count:
                 self._run_batch(first, self._open_batch())
 
+    def release(self) -> None:
+        """Lets go of the user's objects, so that the interpreter finalises them as it exits."""
+        self._namespace.applied.clear()
+        self._namespace.forget_functions()
+
     def _open_batch(self) -> list[WireCall]:
         news, calls = pickle.loads(b"".join(self._pieces))
         self._pieces = []
         if news:
-            self._namespace.learn(news)
+            self._setup.learn(news)
         return calls  # type: ignore[no-any-return]
 
     def _run_batch(self, first: int, calls: list[WireCall]) -> None:
@@ -87,9 +95,9 @@ class Worker:
         namespace = self._namespace
         running.attempt = attempt
         # As part of the first call, so that no lease is recalled having only initialised.
-        if namespace.setup:
+        if setup := self._setup.pending:
             try:
-                namespace.set_up(namespace.setup)
+                self._setup.apply(setup)
             except BaseException as error:
                 return SETUP_FAILED, self._pack(error, namespace.applied), monotonic()
         started_at = monotonic()
@@ -119,7 +127,7 @@ class Worker:
         return pack_exception(error, known)
 
     def _send(self, record: bytes, from_page: bool) -> None:
-        _flush_output()
+        stdio.flush()
         count, records = self._page.take_results(wait=True) if from_page else (0, b"")
         if len(record) <= limits.CHUNK_BYTES:
             count, records, record = count + bool(record), records + record, b""
@@ -131,23 +139,3 @@ class Worker:
 
     def _on_fork(self) -> None:
         self._is_fork = True
-
-
-def _flush_output() -> None:
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    except Exception:
-        # A call has closed or replaced them.
-        pass
-
-
-def write_all(fd: int, data: bytes) -> None:
-    written = os.write(fd, data)
-    while written < len(data):
-        written += os.write(fd, memoryview(data)[written:])
-
-
-def exit_now(code: int) -> NoReturn:
-    _flush_output()
-    os._exit(code)

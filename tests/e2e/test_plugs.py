@@ -1,11 +1,14 @@
 """joblib, scikit-learn, Dask and grpcurl."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -118,6 +121,81 @@ def test_joblib_takes_options_keeps_workers_warm_and_stops_at_an_error(cluster, 
         assert joblib.Parallel(2)(delayed(abs)(-n) for n in range(500)) == list(range(500))
     with pytest.raises(TypeError, match="did you mean cpus"):
         joblib.parallel_config("leaselet", cpu=1)
+
+
+def test_joblibs_thread_limit_initializer_and_time_limit(cluster, client, monkeypatch):
+    import joblib
+
+    def look():
+        return os.getenv("OMP_NUM_THREADS"), os.getenv("COLOUR")
+
+    def paint(colour):
+        os.environ["COLOUR"] = colour
+
+    for name, value in cluster.env.items():
+        monkeypatch.setenv(name, value)
+    settings = {"inner_max_num_threads": 3, "initializer": paint, "initargs": ("red",)}
+    for config in (leaselet.joblib.parallel_config, partial(joblib.parallel_config, "leaselet")):
+        with config(**settings):
+            assert joblib.Parallel()([joblib.delayed(look)()]) == [("3", "red")]
+            assert joblib.Parallel(initializer=paint, initargs=("blue",))([joblib.delayed(look)()]) == [("3", "blue")]
+    with leaselet.joblib.parallel_config(time_limit=1):
+        assert joblib.Parallel(2, batch_size=4)(map(joblib.delayed(time.sleep), [0.3] * 16)) == [None] * 16
+
+
+def test_a_write_to_joblibs_shared_memory_map_is_refused_rather_than_lost(client, tmp_path):
+    import joblib
+    import numpy
+
+    shared = numpy.memmap(tmp_path / "array", mode="w+", shape=4)
+    shared[:] = 2
+    with leaselet.joblib.parallel_config(client):
+        assert joblib.Parallel()([joblib.delayed(numpy.sum)(shared)]) == [8]
+        with pytest.raises(ValueError, match="open its file in the call"):
+            joblib.Parallel()([joblib.delayed(numpy.copyto)(shared, 1)])
+
+
+def shuffled_rows(kind, pool):
+    import dask.bag
+    import dask.dataframe
+    import pandas
+
+    if kind == "bag":
+        groups = dask.bag.from_sequence(range(800), npartitions=8).groupby(lambda n: n % 10)
+        return groups.map(lambda group: len(group[1])).sum().compute(scheduler=pool)
+    frame = dask.dataframe.from_pandas(pandas.DataFrame({"n": range(800)}), npartitions=4)
+    return len(frame.shuffle("n").compute(scheduler=pool))
+
+
+@pytest.mark.parametrize("kind", ["bag", "frame"])
+def test_dasks_shuffle_outlives_the_worker_that_made_its_folder(start, tmp_path, kind):
+    import dask
+
+    client = start(cpus=1).client()
+    with dask.config.set(temporary_directory=str(tmp_path)), client.executor(max_tasks_per_child=6) as pool:
+        assert shuffled_rows(kind, pool) == 800
+
+
+@pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode,
+    reason="needs the right to make a mount namespace",
+)
+@pytest.mark.parametrize("kind", ["bag", "frame"])
+def test_dasks_shuffle_over_separate_disks_is_refused_with_the_setting_that_works(start, spawn, tmp_path, kind):
+    import dask
+
+    cluster = start(cpus=1)
+    own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', tmp_path / "disk"]
+    (tmp_path / "disk").mkdir()
+    spawn("agent", "--name", "other", "--cpus", 1, env=cluster.env, inside=own_disk).log_until("joined")
+    with cluster.client() as client, dask.config.set(temporary_directory=str(tmp_path / "disk")):
+        executors = itertools.cycle([client.executor(node=node) for node in ("node-1", "other")])
+        by_turns = ThreadPoolExecutor(2)
+        by_turns.submit = lambda *call: next(executors).submit(*call)
+        with pytest.raises(leaselet.LeaseletError, match=r'"dataframe\.shuffle\.method": "tasks"'):
+            shuffled_rows(kind, by_turns)
+        with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+            assert shuffled_rows(kind, by_turns) == 800
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")

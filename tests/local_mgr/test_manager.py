@@ -1,3 +1,5 @@
+import math
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -199,14 +201,41 @@ def test_a_worker_that_ran_nothing_serves_anyone():
 def test_a_gpu_or_raw_lease_holds_on_until_its_worker_is_gone(options):
     local = Local(gpus=1)
     lease = local.run("a", **options)
-    assert give_back(local, lease) == [StopWorker("w1")]
+    assert give_back(local, lease) == [StopWorker("w1", math.inf)]
     assert lease.state is LeaseState.REVOKING
 
 
 def test_a_warm_worker_goes_after_a_minute():
     local = Local()
     give_back(local, local.run("a", holder="pool"))
-    assert (local.on_time(59), local.on_time(60)) == ([], [StopWorker("w1")])
+    assert (local.on_time(59), local.on_time(60)) == ([], [StopWorker("w1", math.inf)])
+
+
+def test_a_drains_deadline_cuts_short_exit_handlers_that_have_begun_or_begin_later():
+    local = Local(cpus=3)
+    early, late = local.run("early"), local.run("late")
+    give_back(local, local.run("warm", holder="pool"))
+    give_back(local, early)
+    assert local.keep_workers(False, kill_at=7) == [StopWorker("w1", 7), StopWorker("w3", 7)]
+    assert give_back(local, late) == [StopWorker("w2", 7)]
+    assert local.keep_workers(False, kill_at=7) == []
+
+
+def test_so_does_a_reclaims():
+    local = Local(cpus=2)
+    before, after = local.run("before"), local.run("after")
+    local.revoke(before, RevokeCause.RECLAIM, 5, 0)
+    assert (give_back(local, before), give_back(local, after)) == ([StopWorker("w1", 5)], [StopWorker("w2", math.inf)])
+    assert (local.hasten_exit("after", 3), local.hasten_exit("before", 9)) == ([StopWorker("w2", 3)], [])
+
+
+def test_an_executor_is_retiring_until_its_warm_workers_have_exited():
+    local = Local()
+    give_back(local, local.run("a", holder="pool"))
+    assert not local.is_retiring("pool")
+    assert local.retire_workers("pool") == [StopWorker("w1", math.inf)] and local.is_retiring("pool")
+    local.on_worker_exited("w1", "exited with code 0", 0)
+    assert not local.is_retiring("pool")
 
 
 def test_a_worker_that_cannot_start_is_tried_three_times():
@@ -267,4 +296,6 @@ def test_more_workers_stay_warm_if_they_ran_nothing(used, kept):
     for lease in leases:
         local.end(lease, EndCause.RETURNED, 0)
         effects += local.on_calls_halted(lease.worker, busy=False, used=used, now=0)
-    assert [e for e in effects if isinstance(e, StopWorker)] == [StopWorker(f"w{n + 1}") for n in range(30 - kept)]
+    assert [e for e in effects if isinstance(e, StopWorker)] == [
+        StopWorker(f"w{n + 1}", math.inf) for n in range(30 - kept)
+    ]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cluster_mgr.blobs import DeleteBlob
 from cluster_mgr.coordinator import Coordinator
 from cluster_mgr.durable import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
+from lease_core import limits
 from lease_core import messages as m
 from lease_core.arrays import parse_array
 from lease_core.effects import Send
@@ -113,6 +114,8 @@ class HeadHost(Host):
 
 
 class AgentHost(Host):
+    has_slow_exits = False
+
     def __init__(self, net, spec, random):
         super().__init__(net, spec.address, Node(spec, "head", random))
         self.name = spec.name
@@ -213,7 +216,11 @@ class AgentHost(Host):
                 else:
                     self.later(lambda: self.event("on_worker_started", worker), self.net.delay())
             case e.StopWorker(worker=worker):
-                self.later(lambda: self.end_worker(worker), self.net.delay())
+                # Of the idle workers, one in three has an exit handler that hangs.
+                left_s = min(limits.WORKER_EXIT_S, effect.kill_at - self.net.now) if self.has_slow_exits else 0
+                self.later(
+                    lambda: self.end_worker(worker), self.net.delay() + max(0, left_s) * (int(worker[1:]) % 3 == 0)
+                )
             case e.HaltCalls(worker=worker):
                 self.later(lambda: self.event("on_calls_halted", worker, worker in self.busy, True))
             case RunCommand():

@@ -35,6 +35,8 @@ class Tenancy:
 
 
 class WorkingAgent(AgentHost):
+    has_slow_exits = True
+
     def __init__(self, net, spec, random):
         self.tenancies = {}
         self.fence_at = 0.0
@@ -179,6 +181,9 @@ class PoolClient(Host):
         self.futures[name] = Future()
         pool.inbox.append(Call(self.futures[name], BUNDLE, pickle.dumps((name, seconds)), pool.cost))
         self.apply(self.machine.wake(pool))
+
+    def reload_a_module(self, pool):
+        pool.feeder.setup = pool.feeder.setup._replace(reloads=pool.feeder.setup.reloads + 1)
 
     def shut_down(self):
         for pool in self.pools:

@@ -179,6 +179,8 @@ class Scenario(Cluster):
                 self.pool_of[name] = pool._settings
                 # Only a long call can outlive its fence.
                 long_ones = 20 if pool._settings.request.shape.fenced else 1
+                if random.random() < 0.02:
+                    client.reload_a_module(pool)
                 client.submit(pool, name, random.choices([0.001, 0.3, 2, 14], [30, 15, 4, long_ones])[0])
         for handle in self.handles:
             for _ in range(random.randint(0, 3)):

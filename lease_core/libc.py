@@ -1,9 +1,9 @@
-"""Calls into the C library. Some builds of Python, such as conda's, leave these out of `os`."""
+"""Calls into the C library. `os` lacks them, or does in some builds of Python, such as conda's."""
 
 import ctypes
 import os
 
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC = _IOLBF = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -21,3 +21,11 @@ def prctl(option: int, value: object) -> None:
 def memfd_create(name: str) -> int:
     """A file in memory, which a full disk cannot fail."""
     return _checked("memfd_create", name.encode(), _MFD_CLOEXEC)
+
+
+def line_buffer_stdout() -> None:
+    _checked("setvbuf", ctypes.c_void_p.in_dll(_libc, "stdout"), None, _IOLBF, ctypes.c_size_t(0))
+
+
+def flush_streams() -> None:
+    _libc.fflush(None)

@@ -1,0 +1,22 @@
+"""Command lines for new interpreters that behave like this one."""
+
+import subprocess
+import sys
+from collections.abc import Iterable
+
+# Like `-P -m`, it keeps a file in the current directory from standing in for a module. Unlike that, it leaves no flag
+# for the user's code to find, or to pass on to its own children.
+_RUN_MODULE = (
+    "import sys; sys.flags.safe_path or sys.path.pop(0); import runpy; runpy._run_module_as_main(sys.argv.pop(1))"
+)
+
+
+def interpreter_flags() -> list[str]:
+    """Those that `multiprocessing` would pass on, and every -X option."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    options = [name if value is True else f"{name}={value}" for name, value in sys._xoptions.items()]
+    return flags + [part for option in options if option not in flags for part in ("-X", option)]
+
+
+def python_command(flags: Iterable[str], module: str, *args: str) -> list[str]:
+    return [sys.executable, *flags, "-c", _RUN_MODULE, module, *args]
