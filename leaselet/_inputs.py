@@ -1,18 +1,23 @@
 """What must be on a node before work starts there: its `inputs`, its `workdir`, and its worker's setup."""
 
+import locale
 import multiprocessing
 import os
+import pickle
 import site
 import sys
 
 from msgspec.structs import replace
 
+from lease_core.blobs.mapped import Later
 from lease_core.calls.log_records import current_levels
 from lease_core.calls.module_watcher import watcher
-from lease_core.calls.wire import ABSENT, Bundle, Inherited, Setup
+from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, Inherited, Setup
 from leaselet._options import Options
 from leaselet._ref import Ref, store
 from leaselet._session import Session
+
+_DEFAULT_RECURSION_LIMIT = 1000
 
 
 def ship(session: Session, options: Options) -> Options:
@@ -55,7 +60,7 @@ def updated(setup: Setup, options: Options) -> Setup:
 def _inherited(session: Session, options: Options) -> Inherited:
     argv, started_with = tuple(map(str, sys.argv)), session.private_environment
     if started_with is None:
-        return Inherited(argv, sys.getrecursionlimit(), None, ())
+        return Inherited(argv, _settings(), None, ())
     fixed = {name for name, _ in options.env} | (
         {"CUDA_VISIBLE_DEVICES"} if options.request.shape.demand.gpus else set()
     )
@@ -63,7 +68,23 @@ def _inherited(session: Session, options: Options) -> Inherited:
     changed = tuple(
         (name, now.get(name)) for name in {*started_with, *now} - fixed if started_with.get(name) != now.get(name)
     )
-    return Inherited(argv, sys.getrecursionlimit(), bytes(multiprocessing.current_process().authkey), changed)
+    return Inherited(argv, _settings(), bytes(multiprocessing.current_process().authkey), changed)
+
+
+def _settings() -> tuple[bytes, ...]:
+    """Only those that the script has changed, and that change what a call computes."""
+    calls = []
+    if (depth := sys.getrecursionlimit()) > _DEFAULT_RECURSION_LIMIT:
+        calls.append(Later(sys.setrecursionlimit, depth))
+    if (digits := sys.get_int_max_str_digits()) != sys.int_info.default_max_str_digits:
+        calls.append(Later(sys.set_int_max_str_digits, digits))
+    if decimal := sys.modules.get("decimal"):
+        (context := decimal.getcontext().copy()).clear_flags()
+        calls += [Later(decimal.setcontext, context)] if repr(context) != repr(decimal.DefaultContext) else []
+    for category in (locale.LC_NUMERIC, locale.LC_TIME, locale.LC_COLLATE, locale.LC_MONETARY):
+        if (name := locale.setlocale(category)) != "C":
+            calls.append(Later(locale.setlocale, category, name))
+    return tuple(pickle.dumps(call, PROTOCOL) for call in calls)
 
 
 def _is_in(path: str, folder: str) -> bool:

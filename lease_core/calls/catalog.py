@@ -24,7 +24,7 @@ from lease_core.calls.module_watcher import watcher
 from lease_core.calls.modules import Origin, is_importable, main_globals, origin
 from lease_core.calls.notes import explain_unpicklable
 from lease_core.calls.pickling import SUBCLASSES, CallPickler, is_plain, main_name
-from lease_core.calls.pieces import Piece, Round
+from lease_core.calls.pieces import ASSIGNED, Piece, Round
 from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, Definition
 
 _MAX_REMEMBERED = 1024
@@ -53,6 +53,7 @@ class Catalog:
         """
         classes = script.classes_to_look_up()
         names = [name for name, value in list(main_globals().items()) if _belongs_to_own_module(value)]
+        names += [f"{ASSIGNED}{attribute}" for attribute in script.changed_attributes()]
         names += filter(None, map(main_name, classes))
         if classes and len(classes) == len(script.derived_classes()):
             # It puts them in order, and brings those that have no name.

@@ -124,7 +124,11 @@ def has_identity(obj: Any, is_constant: bool = False) -> bool:
         return not modules.is_importable(obj)
     if kind is tuple or kind is frozenset:
         return is_constant and bool(obj)
-    return is_constant or kind.__hash__ is None or kind.__hash__ is object.__hash__ or kind.__module__ == "__main__"
+    # A tensor defines equality by its elements, and so has to spell out that it hashes by `id`.
+    is_hashed_by_id = kind.__hash__ is object.__hash__ or "id" in getattr(
+        getattr(kind.__hash__, "__code__", None), "co_names", ()
+    )
+    return is_constant or kind.__hash__ is None or is_hashed_by_id or kind.__module__ == "__main__"
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NewType
 
 from lease_core.calls.classes import CACHES
-from lease_core.calls.functions import global_names
+from lease_core.calls.functions import global_names, home_module
 from lease_core.calls.modules import is_importable, main_globals
 from lease_core.calls.pickling import main_name
 from lease_core.calls.reducers import CachedFunction
@@ -23,6 +23,8 @@ _UNCHANGING = frozenset(
     | {re.Pattern, PosixPath, PurePosixPath}
 )
 _MISSING = object()
+# Past this, pickling a container is quicker than looking through it.
+_MAX_PARTS = 256
 
 
 class _Mutable(Exception):
@@ -30,7 +32,7 @@ class _Mutable(Exception):
 
 
 def fingerprint(obj: object, borrowed: Iterable[int], *, defining: bool) -> Fingerprint | None:
-    """None if the object can change unseen, as a list can: it must then be pickled to know.
+    """None if the object can change unseen, as an instance can: it must then be pickled to know.
 
     `defining` looks inside a function or class of `__main__`, where otherwise its name would do.
     `borrowed` are the ids of objects whose contents are no part of the pickle.
@@ -63,6 +65,11 @@ def _add(obj: Any, parts: Fingerprint, seen: set[int]) -> None:
         for item in obj:
             if type(item) not in _UNCHANGING:
                 _add(item, parts, seen)
+    elif (kind is list or kind is dict or kind is set) and len(parts) + len(obj) < _MAX_PARTS:
+        seen.add(id(obj))
+        parts += obj, len(obj)
+        for item in (*obj, *obj.values()) if kind is dict else tuple(obj):
+            _add(item, parts, seen)
     elif isinstance(obj, (FunctionType, type, CachedFunction)):
         seen.add(id(obj))
         parts.append(obj)
@@ -109,7 +116,7 @@ def _add_function_contents(function: FunctionType, parts: Fingerprint, seen: set
             values.append(cell.cell_contents)
         except ValueError:
             values.append(_MISSING)
-    if function.__globals__ is not main_globals():
+    if function.__globals__ is not main_globals() and not home_module(function):
         values += [function.__globals__.get(name, _MISSING) for name in global_names(function.__code__)]
     for value in values:
         _add(value, parts, seen)

@@ -3,6 +3,7 @@
 import builtins
 import gc
 import itertools
+import sys
 from collections.abc import Container, Iterable, Iterator
 
 from lease_core.calls import module_state, modules, script
@@ -10,8 +11,8 @@ from lease_core.calls.definitions import Borrowed, DefinitionPickler, has_identi
 from lease_core.calls.module_watcher import watcher
 from lease_core.calls.modules import main_globals
 from lease_core.calls.notes import explain_unpicklable
-from lease_core.calls.pickling import ALL_NAMES, SUBCLASSES
-from lease_core.calls.pieces import Piece, Round, Travel
+from lease_core.calls.pickling import ALL_NAMES
+from lease_core.calls.pieces import ASSIGNED, Piece, Round, Travel
 from lease_core.calls.unsent import Unsent
 from lease_core.errors import LimitExceeded
 
@@ -242,7 +243,9 @@ class GlobalTable:
 
 
 def _pseudo_global(name: str, old: Piece | None) -> object:
-    assert name in (ALL_NAMES, SUBCLASSES)
+    if name.startswith(ASSIGNED):
+        module, _, attribute = name.removeprefix(ASSIGNED).rpartition(".")
+        return getattr(sys.modules[module], attribute)
     names = (found for found in list(main_globals()) if not found.startswith("__"))
     value = tuple(names) if name == ALL_NAMES else script.derived_classes()
     return old.value if old and old.value == value else value

@@ -34,7 +34,7 @@ def owner_of(obj: object) -> Attribute | None:
     return attribute
 
 
-# Pickles name these two, and stored actors keep them.
+# Pickles name these three, and stored actors keep them.
 
 
 def own_object(module: str, path: str, kind: str, *copy: object) -> object:
@@ -53,6 +53,11 @@ def own_object(module: str, path: str, kind: str, *copy: object) -> object:
             "here; set it in an initializer"
         )
     return copy[0]
+
+
+def assign(module: str, name: str, value: object) -> object:
+    setattr(importlib.import_module(module), name, value)
+    return value
 
 
 def refilled(module: str, path: str, copy: Any) -> object:

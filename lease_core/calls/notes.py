@@ -6,8 +6,8 @@ import re
 from lease_core.calls.modules import main_globals
 
 _CANNOT_TRAVEL = (
-    "Workers get copies, and this cannot be copied. Make it in the call or in an initializer; "
-    "to share state or a lock between calls, use an actor"
+    "Workers get copies, and this cannot be copied. Make it in the call, in an initializer or in a module that the "
+    "nodes import; to share state or a lock between calls, use an actor"
 )
 _QUOTED_NAME = re.compile(r"(?:name|variable|^module '__main__' has no attribute) '(\w+)'")
 

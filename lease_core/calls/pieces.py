@@ -20,6 +20,8 @@ from lease_core.calls.pickling import ALL_NAMES, SUBCLASSES, main_name
 from lease_core.calls.unsent import mark_unsent
 from lease_core.calls.wire import ABSENT, Definition
 
+# Starts the name of a piece for a module's attribute that the script sets, as in `helper.DEBUG = True`.
+ASSIGNED = "<assigned> "
 _SMALL_BYTES = 64 * limits.KIB
 
 
@@ -87,6 +89,8 @@ class Piece:
         if self.attribute:
             copy = [value] if self.travel is Travel.OWN_OR_COPY else []
             return Later(module_state.own_object, *self.attribute, type(value).__qualname__, *copy)
+        if self.name.startswith(ASSIGNED):
+            return Later(module_state.assign, *self.name.removeprefix(ASSIGNED).rsplit(".", 1), canonical(value))
         if self.name == ALL_NAMES:
             return Later(mark_unsent, value)
         if self.name == SUBCLASSES and isinstance(value, tuple):
@@ -118,15 +122,15 @@ class Piece:
         except Exception:
             # It may have gained an object that is to be borrowed. If not, pickling it anew will raise.
             return False
-        self.fingerprint = parts
         if len(blob) != self.compared_bytes or not self.definition.blob.startswith(blob):
             return False
         # A part may have been replaced by an equal one that belongs elsewhere. Looking doubles the cost.
         written = pickler.memo.copy() if len(blob) <= _SMALL_BYTES else {}
         others = (written[key][1] for key in written.keys() & owners.keys() if owners[key] is not self)
-        return not any(
-            o is not value and id(o) not in self.borrowed and has_identity(o) and not main_name(o) for o in others
-        )
+        if any(o is not value and id(o) not in self.borrowed and has_identity(o) and not main_name(o) for o in others):
+            return False
+        self.fingerprint = parts
+        return True
 
 
 class Round:

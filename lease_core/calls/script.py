@@ -1,6 +1,8 @@
 """Reads the running script for what its calls depend on, but do not name."""
 
+import ast
 import functools
+import linecache
 import sys
 import threading
 from types import CodeType, ModuleType
@@ -8,7 +10,9 @@ from types import CodeType, ModuleType
 from lease_core.calls import modules
 from lease_core.calls.classes import goes_by_value
 from lease_core.calls.functions import global_names
-from lease_core.calls.modules import Origin, main_globals
+from lease_core.calls.modules import Attribute, Origin, main_globals
+
+_CHANGING_METHODS = frozenset({"update", "setdefault", "append", "extend", "insert", "add", "pop", "remove", "clear"})
 
 
 def submodules(package: ModuleType) -> tuple[str, ...]:
@@ -30,6 +34,42 @@ def imported_for_effect() -> tuple[str, ...]:
     unused = [value for name, value in list(main_globals().items()) if name not in used and type(value) is ModuleType]
     names = (name for module in unused for name in (module.__name__, *submodules(module)))
     return tuple(name for name in names if modules.goes_by_name(name) and modules.origin(name) is Origin.OWN)
+
+
+def changed_attributes() -> list[Attribute]:
+    """Of the user's own modules: those that the script assigns to, or changes in place, by the module's name."""
+    namespace = main_globals()
+    bound = {name: value for name, value in list(namespace.items()) if type(value) is ModuleType}
+    own = {name: value for name, value in bound.items() if modules.origin(value.__name__) is Origin.OWN}
+    # A notebook has its cells in `_ih`.
+    texts = [*namespace.get("_ih", ()), "".join(linecache.getlines(namespace.get("__file__") or ""))] if own else []
+    found = []
+    for first, *path in (path for text in texts for path in _changed_paths(text) if path[0] in own):
+        module = own[first]
+        while len(path) > 1 and type(vars(module).get(path[0])) is ModuleType:
+            module = vars(module)[path.pop(0)]
+        if path[0] in vars(module) and modules.origin(module.__name__) is Origin.OWN:
+            found.append(Attribute(module.__name__, path[0]))
+    return [attribute for attribute in dict.fromkeys(found) if modules.goes_by_name(attribute.module)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _changed_paths(source: str) -> tuple[tuple[str, ...], ...]:
+    """`("a", "b")` for each of `a.b = 1`, `a.b[0] = 1` and `a.b.append(1)`."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return ()
+    targets = [node for node in nodes if isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))]
+    targets += [node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in _CHANGING_METHODS]
+    paths = []
+    for node in targets:
+        path: tuple[str, ...] = ()
+        while isinstance(node, (ast.Attribute, ast.Subscript)):
+            path, node = (node.attr, *path) if isinstance(node, ast.Attribute) else (), node.value
+        if path and isinstance(node, ast.Name):
+            paths.append((node.id, *path))
+    return tuple(paths)
 
 
 def derived_classes() -> tuple[type, ...]:

@@ -52,7 +52,8 @@ class Inherited(NamedTuple):
     """What a process pool's worker has from its parent. The last two are only for a private executor's."""
 
     argv: tuple[str, ...]
-    recursion_limit: int
+    # Pickles that each apply one setting of the interpreter or the standard library as they are loaded.
+    settings: tuple[bytes, ...]
     authkey: bytes | None
     # The variables that the script has set or deleted since its executor was made.
     environment: tuple[tuple[str, str | None], ...]

@@ -1,7 +1,9 @@
 """Makes a worker's process like its client's: directory, `sys.path`, modules, log levels and initializer."""
 
+import locale
 import multiprocessing
 import os
+import pickle
 import sys
 import time
 from collections.abc import Iterable
@@ -86,7 +88,13 @@ class WorkerSetup:
 
 def _inherit(inherited: Inherited) -> None:
     sys.argv[:] = inherited.argv
-    sys.setrecursionlimit(max(inherited.recursion_limit, sys.getrecursionlimit()))
+    for setting in inherited.settings:
+        try:
+            pickle.loads(setting)
+        except locale.Error:
+            print("leaselet: this node lacks the script's locale, so the call runs in the C locale", file=sys.stderr)
+    # Scripts tell a worker from their own process by this.
+    multiprocessing.current_process().name = f"LeaseletWorker-{os.getpid()}"
     if inherited.authkey is not None:
         multiprocessing.current_process().authkey = inherited.authkey
     set_environment(inherited.environment)

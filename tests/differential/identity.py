@@ -84,6 +84,28 @@ INGREDIENTS = [
         {"deposit, 5": None, "balance": 5},
     ),
     Ingredient(
+        "a model's parameters in its optimizer",
+        """
+        import types, tensors
+        model = types.SimpleNamespace(weight=tensors.Tensor())
+        optimizer = {"parameters": [model.weight]}
+        def step():
+            optimizer["parameters"][0].value = 1
+            return model.weight.value
+        """,
+        {"step": 1},
+        files={
+            "tensors.py": """
+            class Tensor:
+                value = 0
+                def __eq__(self, other):
+                    raise NotImplementedError
+                def __hash__(self):
+                    return id(self)
+            """
+        },
+    ),
+    Ingredient(
         "globals that refer to each other",
         """
         class Vertex:

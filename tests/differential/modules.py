@@ -74,6 +74,28 @@ INGREDIENTS = [
         initializer="settings.warm_up()",
     ),
     Ingredient(
+        "a module's attributes, set by the script",
+        """
+        import knobs
+        def shout(text):
+            return text.upper()
+        def turn_knobs():
+            knobs.VOLUME += 10
+            knobs.LEVELS["bass"] = 2
+            knobs.PLAYED.append("intro")
+            knobs.voice = shout
+        turn_knobs()
+        """,
+        {"knobs.play": (11, {"bass": 2}, ["intro"], "LA")},
+        files={
+            "knobs.py": """
+            VOLUME, LEVELS, PLAYED, voice = 1, {}, [], str
+            def play():
+                return VOLUME, LEVELS, PLAYED, voice("la")
+            """
+        },
+    ),
+    Ingredient(
         "a decorator that keeps state in its module",
         """
         import tracing

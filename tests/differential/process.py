@@ -25,6 +25,16 @@ INGREDIENTS = [
         """,
         {"descend, 3000": 3000},
     ),
+    Ingredient(
+        "decimal's context, and telling a worker from the script",
+        """
+        import decimal, multiprocessing
+        decimal.getcontext().prec = 5
+        def third():
+            return str(decimal.Decimal(1) / 3), multiprocessing.current_process().name == "MainProcess"
+        """,
+        {"third": ("0.33333", False)},
+    ),
     *(
         Ingredient(
             f"{method} children",
