@@ -24,7 +24,7 @@ from cluster_mgr.why import Explainer
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
-from lease_core.leases import Instant, LeaseInfo, LeaseState
+from lease_core.leases import GRANTED, Instant, LeaseInfo, LeaseState
 from lease_core.names import unknown
 from lease_core.nodes import GONE, DrainReason
 
@@ -203,7 +203,8 @@ class Desk:
             leases += [_queued(job.ticket, now) for job in self._board.jobs.values() if job.ticket]
             members = (member for service in self._services.services.values() for member in service.members.values())
             leases += [_queued(member.ticket, now) for member in members if member.ticket]
-        return m.LeaseList(tuple(sorted(leases, key=lambda info: -info.age_s)))
+        # Not by age alone: a grant's is short by its report's time in transit, so a later request can seem older.
+        return m.LeaseList(tuple(sorted(leases, key=lambda info: (info.state not in GRANTED, -info.age_s))))
 
     def _preview(self, names: tuple[str, ...]) -> m.Message:
         for name in names:
