@@ -7,26 +7,23 @@ import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from pathspec import GitIgnoreSpec
 
 from lease_core import limits
 from lease_core.blobs.content import Content
 from lease_core.errors import LimitExceeded
 from lease_core.names import some
 from lease_core.quantities import format_size
-
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+from leaselet import _git
+from leaselet._gitignore import Rules
 
 
 def pack(folder: str) -> Content:
-    root = Path(folder)
+    root = Path(folder).resolve()
     if not root.is_dir():
         raise ValueError(f"workdir {folder!r} is not a folder")
     paths: list[Path] = []
     sizes: Counter[str] = Counter()
-    for path in _walk(root, _rules_above(root), (root.resolve(),)):
+    for path in _walk(root, _listed(root), _rules_above(root), (root,)):
         paths.append(path)
         sizes[path.relative_to(root).parts[0]] += path.stat().st_size if path.is_file() else 0
         if sizes.total() > limits.MAX_WORKDIR_BYTES or len(paths) > limits.MAX_WORKDIR_FILES:
@@ -54,41 +51,35 @@ def _add(entries: zipfile.ZipFile, path: Path, name: str) -> None:
         shutil.copyfileobj(source, target)
 
 
-def _walk(folder: Path, rules: _Rules, above: tuple[Path, ...]) -> Iterator[Path]:
-    """A link is packed as what it points to. One that leads in a circle, or nowhere, is left out."""
-    rules = [*rules, *_rules_in(folder)]
+def _walk(folder: Path, listed: set[Path] | None, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Goes by what git has `listed`, or where it has no say by the `rules`.
+
+    A link is packed as what it points to. One that leads in a circle, or nowhere, is left out.
+    """
+    rules = rules.within(folder)
     for path in sorted(folder.iterdir()):
-        if path.name in (".git", "__pycache__") or _is_ignored(path, rules):
+        if path.name in (".git", "__pycache__") or (rules.ignore(path) if listed is None else path not in listed):
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and not any(passed.is_relative_to(path.resolve()) for passed in above):
             yield path
-            yield from _walk(path, rules, (*above, path.resolve()))
+            # git's list stops at a link and at another repository.
+            inner = _listed(path) if path.is_symlink() or os.path.lexists(path / ".git") else listed
+            yield from _walk(path, inner, rules, (*above, path.resolve()))
 
 
-def _is_ignored(path: Path, rules: _Rules) -> bool:
-    """The nearest file that has a say decides."""
-    slash = "/" if path.is_dir() else ""
-    verdicts = (spec.check_file(path.relative_to(base).as_posix() + slash).include for base, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+def _listed(folder: Path) -> set[Path] | None:
+    names = _git.listed(folder)
+    return None if names is None else {folder / name for name in names}
 
 
-def _rules_in(folder: Path) -> _Rules:
-    if not (file := folder / ".gitignore").is_file():
-        return []
-    patterns: list[Any] = []
-    for line in file.read_text("utf-8-sig", "surrogateescape").splitlines():
-        try:
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:
-            # As git does.
-            continue
-    return [(folder, GitIgnoreSpec(patterns))]
-
-
-def _rules_above(root: Path) -> _Rules:
+def _rules_above(root: Path) -> Rules:
     """Those of the repository that the folder is in, unless they ignore the folder itself."""
-    top = next((folder for folder in (root, *root.parents) if os.path.lexists(folder / ".git")), root)
-    rules = [rule for folder in reversed(root.parents) if folder.is_relative_to(top) for rule in _rules_in(folder)]
-    return [] if _is_ignored(root, rules) else rules
+    top = _git.nearest_checkout(root) or root
+    rules, folder = Rules().within(top, ".git/info/exclude"), top
+    for part in root.relative_to(top).parts:
+        rules, folder = rules.within(folder), folder / part
+        if rules.ignore(folder):
+            return Rules()
+    return rules

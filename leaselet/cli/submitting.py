@@ -67,7 +67,7 @@ _OPTIONS = [
     click.option("-e", "--env", metavar="NAME=VALUE", multiple=True, help="Beside your own environment."),
     click.option("--cwd", metavar="DIRECTORY", help="On the node. [default: the current one]"),
     click.option(
-        "--workdir", metavar="DIRECTORY", help="Upload this folder, less what .gitignore names, and run in a copy."
+        "--workdir", metavar="DIRECTORY", help="Upload this folder, less what git ignores, and run in a copy."
     ),
 ]
 
