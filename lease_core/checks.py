@@ -10,6 +10,7 @@ from lease_core.errors import LimitExceeded
 from lease_core.history import OUTCOMES
 from lease_core.jobs import JobSpec, Layout, signal_name
 from lease_core.labels import check_labels, check_selectors
+from lease_core.launchers import check_launcher
 from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape
 from lease_core.names import check_name, check_text
 from lease_core.nodes import NodeSpec
@@ -93,6 +94,8 @@ def check_job(spec: JobSpec) -> None:
         raise ValueError("the workdir must be among the inputs")
     if signal_name(command.signal) != command.signal:
         raise ValueError(f"signal must be a name such as 'TERM', not {command.signal!r}")
+    if command.umask is not None and not 0 <= command.umask <= 0o777:
+        raise ValueError(f"umask must be from 0 to 0o777, not {command.umask:#o}")
     if gang and not (0 < gang.per_node <= gang.minimum <= gang.size <= limits.MAX_RANKS):
         raise ValueError(f"{gang} is no gang that could start")
     if gang and spec.request.shape.node and gang.layout is Layout.STRICT_SPREAD and gang.minimum > gang.per_node:
@@ -107,6 +110,7 @@ def check_job(spec: JobSpec) -> None:
         raise LimitExceeded(f"after names {len(spec.after):,} jobs; the limit is {limits.MAX_ARRAY_RANGES:,}")
     for name in spec.after:
         check_name("after", name)
+    check_launcher(spec)
 
 
 def check_service(spec: ServiceSpec) -> None:

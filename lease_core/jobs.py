@@ -47,6 +47,12 @@ class Command(Struct, frozen=True):
     has_terminal: bool = False
     # The blob to unpack and run in, instead of `cwd`. It is among the request's inputs.
     workdir: str = ""
+    # None leaves it the agent's.
+    umask: Count | None = None
+
+    def variables(self) -> dict[bytes, bytes]:
+        entries = (entry.partition(b"=") for entry in self.env.split(b"\0"))
+        return {name: value for name, _, value in entries if name}
 
 
 class Gang(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Turns what a user wrote for a job into the request that submits it."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -26,8 +27,17 @@ ArrayLike = str | int | Iterable[int]
 _NOT_INHERITED = re.compile(
     rb"LEASELET_.*|HOST(NAME)?|(OLD)?PWD|SHLVL|_|SSH_.*|(WAYLAND_)?DISPLAY|XAUTHORITY|XDG_(RUNTIME_DIR|SESSION_.*)"
     rb"|DBUS_SESSION_BUS_ADDRESS|TMUX(_PANE)?|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|CUDA_DEVICE_ORDER"
-    rb"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|JAX_COORDINATOR_ADDRESS"
+    rb"|(LOCAL_|GROUP_|NODE_|ROLE_)?RANK|(LOCAL_|GROUP_|ROLE_)?WORLD_SIZE|(PET_)?MASTER_(ADDR|PORT)"
+    rb"|PET_(NNODES|NODE_RANK|RDZV_(ENDPOINT|ID))|JAX_(COORDINATOR_ADDRESS|LOCAL_DEVICE_IDS)"
+    rb"|TORCHELASTIC_(RUN_ID|USE_AGENT_STORE|RESTART_COUNT|MAX_RESTARTS|ERROR_FILE)"
 )
+# Libraries would take a gang's ranks and size from these, which are the submitter's.
+_SLURM_RANK_AND_SIZE = re.compile(
+    rb"SLURM_(PROCID|LOCALID|NODEID|GTIDS|NTASKS|NPROCS|NNODES|JOB_NUM_NODES|N?TASKS_PER_NODE"
+    rb"|STEP_(NUM_TASKS|NUM_NODES|TASKS_PER_NODE))"
+)
+# Where the submitter is itself a job, these are Leaselet's choices for that job.
+_CHOSEN_FOR_A_JOB = (b"ACCELERATE_USE_CPU", b"TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
 _MAX_COUNT = 2**32 - 1
 
 
@@ -49,7 +59,7 @@ def job_request(
 ) -> pb.SubmitJobRequest:
     patience_s = limits.INFEASIBLE_AFTER_S if attached else None
     checked = check_options({"infeasible_after": patience_s, **options}, LeaseKind.COMMAND)
-    env = {key: value for key, value in os.environb.items() if key and not _NOT_INHERITED.fullmatch(key)}
+    env = _inherited(is_gang=bool(nodes or ranks))
     env |= {key.encode(): value.encode() for key, value in checked.env}
     request = replace(checked.request_for(None, ""), id=secrets.token_hex(16))
     wire = pb.SubmitJobRequest(
@@ -71,6 +81,7 @@ def job_request(
         attached=attached,
         terminal=terminal,
         inputs=request.inputs,
+        umask=_umask(),
     )
     # The head's own checks, so that a mistake raises even where the head cannot be reached.
     public_jobs.read_job(wire)
@@ -81,6 +92,25 @@ def job_request(
         upload(content := pack(checked.workdir))
         wire.workdir = content.id
     return wire
+
+
+def _inherited(is_gang: bool) -> dict[bytes, bytes]:
+    chosen = _CHOSEN_FOR_A_JOB if "LEASELET_JOB_ID" in os.environ else ()
+    return {
+        name: value
+        for name, value in os.environb.items()
+        if name and name not in chosen and not _NOT_INHERITED.fullmatch(name)
+        if not (is_gang and _SLURM_RANK_AND_SIZE.fullmatch(name))
+    }
+
+
+def _umask() -> int:
+    # os.umask reads it only by setting it, which would touch the files that other threads are making.
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"^Umask:\s*([0-7]+)", status.read(), re.MULTILINE):
+            return int(found[1], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def _arguments(command: object) -> list[bytes]:

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -30,6 +30,18 @@ _READY = ("http", "tcp", "timeout")
 _OPTIONS = ("cpus", "gpus", "memory", "resources", "labels", "strategy", "node", "prefer_node", "best_effort")
 _OPTIONS_TOO = ("grace", "env", "cwd", "workdir", *_SHARED)
 _ROLE = ("command", "replicas", "ready", "signal", *_OPTIONS, *_OPTIONS_TOO)
+
+
+class Command(NamedTuple):
+    """What of a job's command counts for a revision. Its repr is hashed, so any change here rolls every service."""
+
+    argv: tuple[bytes, ...]
+    env: bytes
+    cwd: bytes
+    signal: str
+    is_attached: bool
+    has_terminal: bool
+    workdir: str
 
 
 def read_service(source: Source, upload: Callable[[Content], object]) -> ServiceSpec:
@@ -76,7 +88,7 @@ def _service(given: Mapping[str, Any], folder: str, upload: Callable[[Content], 
 def _role(
     service: str, name: str, given: dict[str, Any], folder: str, upload: Callable[[Content], object]
 ) -> tuple[Role, str]:
-    """Also gives what of it counts for the revision. The environment of whoever applies it does not."""
+    """Also gives what of it counts for the revision. The environment and umask of whoever applies it do not."""
     ready = _table(f"roles.{name}.ready", given.get("ready", {}), _READY)
     options = {"strategy": "spread"} | {key: given[key] for key in (*_OPTIONS, *_OPTIONS_TOO) if key in given}
     with _at(f"roles.{name}: "):
@@ -94,7 +106,8 @@ def _role(
         request = replace(job.request, id=service, account=replace(job.request.account, owner=service))
         count = check_count("replicas", given.get("replicas", 1), most=limits.MAX_GROUP_SIZE)
         role = Role(_name("its name", name), count, job.command, request, probe)
-    command = replace(job.command, env=b"", cwd=b"" if job.command.workdir else job.command.cwd)
+    argv, cwd, workdir = job.command.argv, job.command.cwd, job.command.workdir
+    command = Command(argv, b"", b"" if workdir else cwd, job.command.signal, False, False, workdir)
     written = name, command, sorted((given.get("env") or {}).items()), request.shape, request.prefer_node
     return role, repr((written, replace(request.account, user=""), probe.http, probe.tcp))
 

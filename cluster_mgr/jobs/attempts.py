@@ -121,7 +121,8 @@ class Attempts:
         self._on_changed(live.job, live.item)
         ranks = live.attempt.ranks
         host = self._view.nodes[ranks[0].node].spec.address.rsplit(":", 1)[0].strip("[]")
-        commit = m.Commit(message.attempt, host, live.ports)
+        node_count = len({rank.node for rank in ranks})
+        commit = m.Commit(message.attempt, host, live.ports, (("GROUP_WORLD_SIZE", str(node_count)),))
         return [SendWhenSaved(link, commit) for link in dict.fromkeys(map(self._link_to, ranks)) if link]
 
     def on_signalled(self, node: NodeView, notice: m.Revoked) -> list[Effect]:

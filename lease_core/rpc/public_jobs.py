@@ -36,10 +36,11 @@ def read_job(wire: pb.SubmitJobRequest) -> JobSpec:
         raise ValueError("each entry of env must be NAME=VALUE, with no NUL")
     argv, signal = tuple(wire.command), signal_name(wire.signal or "TERM")
     program = os.path.basename(argv[0]).decode(errors="replace")[: limits.MAX_NAME_CHARS] if argv else ""
+    env, umask = b"\0".join(wire.env), wire.umask if wire.HasField("umask") else None
     spec = JobSpec(
         key=asked.id,
         name=wire.name or program,
-        command=Command(argv, b"\0".join(wire.env), wire.cwd, signal, wire.attached, wire.terminal, wire.workdir),
+        command=Command(argv, env, wire.cwd, signal, wire.attached, wire.terminal, wire.workdir, umask),
         request=request,
         gang=Gang.of(wire.nodes, wire.ranks, wire.min_ranks, read_choice("layout", wire.layout, _LAYOUTS)),
         array=parse_array(wire.array) if wire.array else None,

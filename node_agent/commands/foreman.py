@@ -16,6 +16,7 @@ from local_mgr.effects import FetchInputs, KillCommand, LeaseEnded
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 from node_agent.commands.spool import Spool
+from node_agent.commands.variables import variables_for
 
 # For a head that is slow to store the last exit codes of a node that has a deadline.
 _LAST_WORDS_S = 2.0
@@ -241,16 +242,12 @@ class Foreman:
             self.spool.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
 
     def _commit(self, runs: list[_Run], commit: m.Commit, now: Instant) -> list[Effect]:
-        gpu_ids = dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease))
+        gpu_ids = list(dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease)))
         effects: list[Effect] = []
         for run in runs:
             self._local.commit(run.lease, now)
             run.committed_at = now
-            run.variables = (
-                _variables(run, commit.host, commit.ports)
-                | dict(commit.variables)
-                | {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids)}
-            )
+            run.variables = variables_for(run.order, commit, run.rank, self._local.gpu_ids(run.lease), gpu_ids)
             effects += [log("lease granted", lease=run.lease.id, job=run.order.job_id), *self._check(run, now)]
         return effects
 
@@ -307,23 +304,3 @@ class Foreman:
             return []
         run.signalled_for = cause
         return [SignalCommand(run.lease.id, run.order.command.signal)]
-
-
-def _variables(run: _Run, host: str, ports: tuple[int, ...]) -> dict[str, str]:
-    order = run.order
-    values: dict[str, object] = {"LEASELET_JOB_ID": order.job_id, "LEASELET_ATTEMPT": order.number}
-    if order.array_index is not None:
-        values["LEASELET_ARRAY_INDEX"] = order.array_index
-    if order.world_size:
-        values |= {
-            "RANK": run.rank,
-            "WORLD_SIZE": order.world_size,
-            "LOCAL_RANK": run.rank - order.first_rank,
-            "LOCAL_WORLD_SIZE": order.count,
-            "GROUP_RANK": order.node_rank,
-            "NODE_RANK": order.node_rank,
-            "MASTER_ADDR": host,
-            "MASTER_PORT": ports[0],
-            "JAX_COORDINATOR_ADDRESS": f"[{host}]:{ports[-1]}" if ":" in host else f"{host}:{ports[-1]}",
-        }
-    return {name: str(value) for name, value in values.items()}

@@ -18,7 +18,7 @@ from cluster_mgr.service.outbox import Outbox
 from lease_core import libc, limits
 from lease_core import messages as m
 from lease_core.effects import Effect
-from lease_core.jobs import EXIT_SIGNAL
+from lease_core.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
 from lease_core.leases import EndCause
 from lease_core.recent import Recent
 from node_agent.blobs.cache import Cache
@@ -29,6 +29,7 @@ from node_agent.node import Node
 from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
 from node_agent.worker import frames
+from node_agent.worker.command_shim import describe
 from node_agent.workers import thread_limits
 
 _MAX_IDLE_SHIMS = 16
@@ -36,6 +37,8 @@ _MAX_IDLE_SHIMS = 16
 _PORTS = range(20_000, 32_768)
 # These describe the node, so they come from the agent.
 _FROM_THE_AGENT = ("HOSTNAME", "CUDA_DEVICE_ORDER", "LEASELET_TLS", "LEASELET_TLS_CA")
+# The job's own environment wins over all but these, which say what its lease holds.
+_OF_THE_LEASE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PORT")
 
 
 @dataclass(slots=True, eq=False)
@@ -88,8 +91,12 @@ class Runner:
         try:
             self._start(order, client)
         except OSError as error:
-            detail = f"could not be set up: {error.strerror}"
+            detail = f"could not be set up: {error.strerror or error}"
             self._loop.call_soon(self._report, order.request.id, None, EndCause.CRASHED, detail)
+        except Exception as error:
+            # Unlike a lack of descriptors or memory, this would only happen again.
+            detail = f"could not be started: {describe(error)}"
+            self._loop.call_soon(self._report, order.request.id, EXIT_OWN_FAILURE, EndCause.RETURNED, detail)
 
     def signal(self, lease_id: str, name: str, kind: int = frames.WIND_UP) -> None:
         if (running := self._running.get(lease_id)) and (number := getattr(signal, f"SIG{name}", 0)):
@@ -160,10 +167,12 @@ class Runner:
             details = sent.enter_context(open(libc.memfd_create("leaselet-command"), "wb"))
             cwd = bytes(self._scratch_of(request.id)) if command.workdir else command.cwd
             archive = str(self._cache.folder.path / command.workdir) if command.workdir else ""
-            details.write(marshal.dumps((command.argv, self._environment(order, cwd), cwd, archive, streams.terminal)))
+            env = self._environment(order, cwd)
+            details.write(marshal.dumps((command.argv, env, cwd, archive, command.umask, command.has_terminal)))
             details.flush()
             shim = self._take_shim()
             on_failure.callback(shim.tree.kill)
+            on_failure.callback(self._warden.verdict, request.id, request.id)
             shim.is_reusable = not self._warden.watch_command(request, shim.tree)
             socket.send_fds(shim.orders, [bytes([frames.RUN])], [details.fileno(), *streams.theirs])
             on_failure.pop_all()
@@ -182,10 +191,11 @@ class Runner:
         return self._cache.scratch(quote(lease_id, safe=""))
 
     def _environment(self, order: RunCommand, cwd: bytes) -> dict[bytes, bytes]:
-        given = (entry.partition(b"=") for entry in order.command.env.split(b"\0"))
-        defaults = thread_limits(order.request) | {"LEASELET_USER": order.request.account.user}
-        env = _encoded(defaults) | {name: value for name, _, value in given if name}
-        return env | _encoded(self._own | order.variables) | {b"PWD": cwd or b"/"}
+        ours = (
+            thread_limits(order.request) | {"LEASELET_USER": order.request.account.user} | self._own | order.variables
+        )
+        fixed = {name: ours[name] for name in _OF_THE_LEASE if name in ours}
+        return _encoded(ours) | order.command.variables() | _encoded(fixed) | {b"PWD": cwd or b"/"}
 
     def _take_shim(self) -> _Shim:
         if self._idle:
@@ -211,7 +221,10 @@ class Runner:
             self._loop.remove_reader(shim.orders.fileno())
             self._idle.pop(shim, None)
             return
-        code, detail = marshal.loads(fate)
+        code, detail, goes_on = marshal.loads(fate)
+        shim.is_reusable &= goes_on
+        if not shim.lease_id:
+            return
         cause, detail = self._warden.verdict(shim.lease_id, shim.lease_id) or (EndCause.RETURNED, detail)
         if shim.is_reusable and len(self._idle) < _MAX_IDLE_SHIMS:
             self._idle[shim] = None

@@ -19,7 +19,7 @@ class Streams:
         self._loop = asyncio.get_running_loop()
         self._input: int | None = None
         self._unwritten: deque[tuple[memoryview, Callable[[], None]]] = deque()
-        self.terminal = ""
+        self._has_terminal = has_terminal
         with contextlib.ExitStack() as on_failure:
 
             def owned(*fds: int) -> tuple[int, ...]:
@@ -29,7 +29,7 @@ class Streams:
 
             if has_terminal:
                 stdout, theirs = owned(*os.openpty())
-                (self._input,), stderr, self.terminal = owned(os.dup(stdout)), None, os.ttyname(theirs)
+                (self._input,), stderr = owned(os.dup(stdout)), None
                 self.theirs = [theirs, *owned(os.dup(theirs)), *owned(os.dup(theirs))]
             else:
                 if has_input:
@@ -47,11 +47,11 @@ class Streams:
         """An empty one ends the input, once all before it has been taken."""
         if self._input is not None:
             # A terminal has no end but the key that stands for it.
-            self._unwritten.append((memoryview(payload or (b"\x04" if self.terminal else b"")), on_taken))
+            self._unwritten.append((memoryview(payload or (b"\x04" if self._has_terminal else b"")), on_taken))
             self._write()
 
     def resize(self, rows: int, columns: int) -> None:
-        if self.terminal and self._input is not None:
+        if self._has_terminal and self._input is not None:
             termios.tcsetwinsize(self._input, (min(rows, 0xFFFF), min(columns, 0xFFFF)))
 
     def close(self) -> None:

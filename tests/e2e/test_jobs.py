@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import sys
 import termios
@@ -58,12 +59,90 @@ def test_a_command_gets_the_submitters_environment_and_directory_but_not_its_hos
     assert "hunter2" not in run("jobs", "--json").finish().out
 
 
-def test_a_command_has_no_stray_descriptor_and_no_ignored_signal(client):
-    job = client.submit_job(sh("ls /proc/$$/fd; grep -E 'SigIgn|SigBlk' /proc/$$/status"))
+def signal_masks(client):
+    # Not a shell's own: dash blocks every signal while it starts a child, which may be reading them by then.
+    job = client.submit_job(["grep", "-E", "SigIgn|SigBlk", "/proc/self/status"])
     job.wait()
-    *fds, _, blocked, _, ignored = job.logs().split()
-    # Above 31 are the C library's own.
-    assert (fds, int(blocked, 16), int(ignored, 16) % 2**31) == (["0", "1", "2"], 0, 0)
+    _, blocked, _, ignored = job.logs().split()
+    # 32 and 33 are the C library's own.
+    return int(blocked, 16), int(ignored, 16) & ~(0b11 << 31)
+
+
+def descriptors(client):
+    job = client.submit_job(sh("ls /proc/$$/fd; :"))
+    job.wait()
+    return job.logs().split()
+
+
+def test_a_command_has_no_stray_descriptor_and_no_ignored_signal(client):
+    assert (descriptors(client), signal_masks(client)) == (["0", "1", "2"], (0, 0))
+
+
+def test_a_command_gets_nothing_of_what_its_agent_inherited(start, script):
+    cluster = start(0)
+    source = """
+        import os, signal, sys
+        for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGTSTP, signal.SIGRTMIN + 3):
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD])
+        os.dup2(1, 77)
+        os.execv(sys.executable, [sys.executable, "-m", "leaselet", "agent", "--cpus", "1"])
+    """
+    script(source, env=cluster.env).log_until("joined")
+    client = cluster.client()
+    assert (descriptors(client), signal_masks(client)) == (["0", "1", "2"], (0, 0))
+
+
+def test_a_command_gets_the_submitters_umask(run, tmp_path):
+    for mask in (0o077, 0o002, 0):
+        assert run("run", *sh(f"umask; touch {tmp_path}/{mask}"), umask=mask).output() == [f"{mask:04o}"]
+        assert (tmp_path / str(mask)).stat().st_mode & 0o777 == 0o666 & ~mask
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "words"),
+    [
+        (b"#!/bin/sh\r\necho hi\r\n", 127, "CRLF line ends.*dos2unix"),
+        (b"#!/usr/bin/env sh\r\necho hi\r\n", 127, "CRLF line ends.*dos2unix"),
+        (b"#!/bin/sh -e\r\necho hi\r\n", 2, "CRLF line ends.*dos2unix"),
+        (b"#!/usr/bin/env -S sh\r\necho hi #\r\n", 0, "^hi\n$"),
+        (b"\xef\xbb\xbf#!/bin/sh\necho hi\n", 126, "byte order mark.*save it as UTF-8"),
+        ("#!/bin/sh\necho hi\n".encode("utf-16"), 126, "UTF-16; save it as UTF-8"),
+        (b"echo hi\n", 126, "does not start with a #! line; add one"),
+        (b"\n#!/bin/sh\necho hi\n", 126, "does not start with a #! line; add one"),
+        (b"#!/no/such/python -u\n", 127, "interpreter is missing: install '/no/such/python'"),
+        (b"#!/etc/passwd\n", 126, "interpreter cannot be run: install '/etc/passwd'"),
+        (b"#!/usr/bin/env no-such-python\n", 127, "no-such-python.*No such file"),
+        (b"\x7fELF" + bytes(99), 126, "for another processor; build it"),
+        (b"#!/bin/sh\necho hi; exit 127\n", 127, "^hi\n$"),
+    ],
+)
+def test_a_script_runs_or_its_log_says_why_not(client, tmp_path, content, code, words):
+    (path := tmp_path / "job").write_bytes(content)
+    path.chmod(0o755)
+    job = client.submit_job([path])
+    assert job.wait().exit_code == code and re.search(words, job.logs())
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        "node_agent.commands.runner.Streams",
+        "node_agent.worker.programs.start",
+        "node_agent.worker.programs.reset_signals",
+    ],
+)
+def test_an_unexpected_exception_at_a_commands_start_fails_the_job_with_its_text(start, tmp_path, monkeypatch, broken):
+    module, _, name = broken.rpartition(".")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import {module} as module\ndef fail(*args): raise NotImplementedError('not here')\nmodule.{name} = fail"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{Path(leaselet.__file__).parents[1]}")
+    client = start(1, cpus=1).client()
+    for _ in range(2):
+        record = client.submit_job(["true"]).wait()
+        assert (record.state, record.exit_code, record.attempts) == ("failed", 125, 1)
+        assert "NotImplementedError: not here" in record.reason
 
 
 def test_large_streams_go_through_whole_and_a_closed_pipe_ends_the_command(run):
@@ -117,7 +196,7 @@ def test_pty_gives_a_shell_a_terminal_of_the_right_size_and_puts_ours_back(run):
     [
         (["run", "no-such-program"], 127, "cannot run 'no-such-program': there is no such program"),
         (["run", "echo hi"], 127, "no shell reads the command"),
-        (["run", "/etc/passwd"], 126, "Permission denied"),
+        (["run", "/etc/passwd"], 126, "Permission denied; make it executable"),
         (["run", "--cwd", "/no/such", "true"], 125, "cannot start in '/no/such'"),
         (["run", "--queue", "defualt", "true"], 125, "did you mean default?"),
         (["run", "-N", 3, "--infeasible-after", "0s", "true"], 125, "3 ranks of 1 CPU on 3 nodes, but only 2 nodes"),

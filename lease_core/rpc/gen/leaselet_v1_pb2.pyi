@@ -1521,6 +1521,7 @@ class SubmitJobRequest(_message.Message):
     TERMINAL_FIELD_NUMBER: _builtins.int
     WORKDIR_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    UMASK_FIELD_NUMBER: _builtins.int
     cwd: _builtins.bytes
     """Default "/"."""
     name: _builtins.str
@@ -1546,6 +1547,8 @@ class SubmitJobRequest(_message.Message):
     terminal: _builtins.bool
     workdir: _builtins.str
     """Blobs that the Python SDK has stored: the folder to run in instead of cwd, and others to fetch first."""
+    umask: _builtins.int
+    """From 0 to 0777. Default: the agent's."""
     @_builtins.property
     def lease(self) -> Global___RequestLeaseRequest:
         """What each rank holds, and where it may go. Its lease_id is yours to pick, and a repeat with the same
@@ -1558,7 +1561,9 @@ class SubmitJobRequest(_message.Message):
 
     @_builtins.property
     def env(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Its whole environment, as NAME=VALUE. Never shown in a listing."""
+        """Its whole environment, as NAME=VALUE. Never shown in a listing. It wins over what Leaselet sets, such as
+        RANK and LEASELET_*, except for PWD and the CUDA_* that select the lease's GPUs.
+        """
 
     @_builtins.property
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1588,19 +1593,24 @@ class SubmitJobRequest(_message.Message):
         terminal: _builtins.bool = ...,
         workdir: _builtins.str = ...,
         inputs: _abc.Iterable[_builtins.str] | None = ...,
+        umask: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "lease", b"lease", "retries", b"retries", "time_limit_s", b"time_limit_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "lease", b"lease", "retries", b"retries", "time_limit_s", b"time_limit_s", "umask", b"umask"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "after", b"after", "array", b"array", "attached", b"attached", "command", b"command", "cwd", b"cwd", "env", b"env", "fenced", b"fenced", "inputs", b"inputs", "layout", b"layout", "lease", b"lease", "min_ranks", b"min_ranks", "name", b"name", "nodes", b"nodes", "ranks", b"ranks", "retries", b"retries", "signal", b"signal", "terminal", b"terminal", "time_limit_s", b"time_limit_s", "workdir", b"workdir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_retries", b"_retries", "_time_limit_s", b"_time_limit_s", "_umask", b"_umask", "after", b"after", "array", b"array", "attached", b"attached", "command", b"command", "cwd", b"cwd", "env", b"env", "fenced", b"fenced", "inputs", b"inputs", "layout", b"layout", "lease", b"lease", "min_ranks", b"min_ranks", "name", b"name", "nodes", b"nodes", "ranks", b"ranks", "retries", b"retries", "signal", b"signal", "terminal", b"terminal", "time_limit_s", b"time_limit_s", "umask", b"umask", "workdir", b"workdir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__retries: _TypeAlias = _typing.Literal["retries"]  # noqa: Y015
     _WhichOneofArgType__retries: _TypeAlias = _typing.Literal["_retries", b"_retries"]  # noqa: Y015
     _WhichOneofReturnType__time_limit_s: _TypeAlias = _typing.Literal["time_limit_s"]  # noqa: Y015
     _WhichOneofArgType__time_limit_s: _TypeAlias = _typing.Literal["_time_limit_s", b"_time_limit_s"]  # noqa: Y015
+    _WhichOneofReturnType__umask: _TypeAlias = _typing.Literal["umask"]  # noqa: Y015
+    _WhichOneofArgType__umask: _TypeAlias = _typing.Literal["_umask", b"_umask"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__retries) -> _WhichOneofReturnType__retries | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__time_limit_s) -> _WhichOneofReturnType__time_limit_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__umask) -> _WhichOneofReturnType__umask | None: ...
 
 Global___SubmitJobRequest: _TypeAlias = SubmitJobRequest  # noqa: Y015
 

@@ -203,7 +203,7 @@ class LeaseletServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListLeases(self, request, context):
-        """The live leases and waiting requests, oldest first.
+        """The granted leases, oldest first, and then the requests that have no grant yet, oldest first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

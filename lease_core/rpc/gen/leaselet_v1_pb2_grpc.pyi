@@ -86,7 +86,7 @@ class LeaseletStub:
     ListNodes: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListNodesRequest, _leaselet_v1_pb2.ListNodesReply]
     """The nodes that the cluster has known, by name."""
     ListLeases: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListLeasesRequest, _leaselet_v1_pb2.ListLeasesReply]
-    """The live leases and waiting requests, oldest first."""
+    """The granted leases, oldest first, and then the requests that have no grant yet, oldest first."""
     Why: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WhyRequest, _leaselet_v1_pb2.WhyReply]
     """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing."""
     PreviewDrain: _grpc.UnaryUnaryMultiCallable[_leaselet_v1_pb2.PreviewDrainRequest, _leaselet_v1_pb2.PreviewDrainReply]
@@ -140,7 +140,7 @@ class LeaseletAsyncStub(LeaseletStub):
     ListNodes: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListNodesRequest, _leaselet_v1_pb2.ListNodesReply]  # type: ignore[assignment]
     """The nodes that the cluster has known, by name."""
     ListLeases: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.ListLeasesRequest, _leaselet_v1_pb2.ListLeasesReply]  # type: ignore[assignment]
-    """The live leases and waiting requests, oldest first."""
+    """The granted leases, oldest first, and then the requests that have no grant yet, oldest first."""
     Why: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.WhyRequest, _leaselet_v1_pb2.WhyReply]  # type: ignore[assignment]
     """Says in words what a request or a job waits for, or what a lease, a node or a queue is doing."""
     PreviewDrain: _aio.UnaryUnaryMultiCallable[_leaselet_v1_pb2.PreviewDrainRequest, _leaselet_v1_pb2.PreviewDrainReply]  # type: ignore[assignment]
@@ -245,7 +245,7 @@ class LeaseletServicer(metaclass=_abc_1.ABCMeta):
         request: _leaselet_v1_pb2.ListLeasesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_leaselet_v1_pb2.ListLeasesReply, _abc.Awaitable[_leaselet_v1_pb2.ListLeasesReply]]:
-        """The live leases and waiting requests, oldest first."""
+        """The granted leases, oldest first, and then the requests that have no grant yet, oldest first."""
 
     @_abc_1.abstractmethod
     def Why(

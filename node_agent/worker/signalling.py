@@ -1,0 +1,129 @@
+"""Gets a command's signal to the processes that are to save, and knows when they have all ended.
+
+That is the command's process group, with two exceptions. A training launcher's workers get the signal in its place:
+it would die of USR1 and take their store and pipes with it, or pass TERM on and kill them before the grace is over.
+A DataLoader's helpers get none, since their death raises in the rank that is saving.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lease_core.jobs import EXIT_SIGNAL
+from lease_core.launchers import launcher_of
+from node_agent.worker import tree
+
+# The names that PyTorch gives its processes. Any program that embeds torchrun has the first.
+_ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_worker", b"torch_shm_manag"
+_RESOURCE_TRACKER, _FORK_SERVER = b"from multiprocessing.resource_tracker ", b"from multiprocessing.forkserver "
+# A launcher whose workers have ended exits, unless it restarts them or waits for another node's.
+_LAUNCHER_EXITS_WITHIN_S = 2.0
+
+
+class _Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    name: bytes
+    argv: list[bytes]
+    # It has its parent's command line, but may run other code.
+    is_fork: bool
+
+
+class Delivery:
+    """Sends a signal to the command that leads `group`, which must be below this process."""
+
+    def __init__(self, group: int, number: int) -> None:
+        self._number = number
+        self._signal_launchers_at: float | None = None
+        processes = _below()
+        spared = _helpers(processes)
+        launchers = {pid for pid, process in processes.items() if _is_launcher(process) and not process.is_fork}
+        workers = [p for p in processes.values() if p.parent in launchers and p.pid not in spared]
+        # One that is still waiting for the other nodes has no worker, and nothing to save.
+        self._launchers = {worker.parent for worker in workers}
+        self._workers = {worker.pid for worker in workers} - self._launchers
+        self._groups = {group, *(worker.group for worker in workers)}
+        self._has_signalled_orphans = False
+        self._send(processes.values(), spared | self._launchers)
+
+    def advance(self, code: int | None) -> bool:
+        """Says whether any process still has the grace. `code` is the command's own, once it has exited."""
+        self._workers = {pid for pid in self._workers if _kill(pid, 0)}
+        if self._launchers and not self._workers:
+            self._end_launchers()
+        self._groups = {group for group in self._groups if _kill(-group, 0)}
+        died_of_it = code in (-self._number, EXIT_SIGNAL + self._number)
+        if not self._groups and died_of_it and not self._has_signalled_orphans:
+            # It passed nothing on to what it had started in other groups, as with setsid or timeout.
+            self._has_signalled_orphans = True
+            processes = _below()
+            spared = _helpers(processes)
+            self._groups = {process.group for process in processes.values() if process.pid not in spared}
+            self._send(processes.values(), spared)
+        return bool(self._groups)
+
+    def _send(self, processes: Iterable[_Process], spared: set[int]) -> None:
+        members: dict[int, set[int]] = {group: set() for group in self._groups}
+        for process in processes:
+            if process.group in members:
+                members[process.group].add(process.pid)
+        for group, pids in members.items():
+            # As a group where possible, which also reaches a process that is just being forked.
+            for target in pids - spared if pids & spared else [-group]:
+                _kill(target, self._number)
+
+    def _end_launchers(self) -> None:
+        if self._signal_launchers_at is None:
+            self._signal_launchers_at = time.monotonic() + _LAUNCHER_EXITS_WITHIN_S
+        elif time.monotonic() >= self._signal_launchers_at:
+            for pid in self._launchers.intersection(tree.descendants(os.getpid())):
+                _kill(pid, self._number)
+            self._launchers = set()
+
+
+def _kill(target: int, number: int) -> bool:
+    """A negative target is a group. Says whether it exists."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(target, number)
+        return True
+    return False
+
+
+def _below() -> dict[int, _Process]:
+    """Each comes after its parent."""
+    found: dict[int, _Process] = {}
+    for pid in tree.descendants(os.getpid()):
+        with (
+            contextlib.suppress(OSError, ValueError),
+            open(f"/proc/{pid}/stat", "rb") as stat,
+            open(f"/proc/{pid}/cmdline", "rb") as cmdline,
+        ):
+            name, _, rest = stat.read().partition(b"(")[2].rpartition(b")")
+            _, parent, group, *_ = rest.split()
+            argv = cmdline.read().split(b"\0")
+            is_fork = int(parent) in found and found[int(parent)].argv == argv
+            found[pid] = _Process(pid, int(parent), int(group), name, argv, is_fork)
+    return found
+
+
+def _is_launcher(process: _Process) -> bool:
+    return process.name == _ELASTIC_AGENT or launcher_of(process.argv) is not None
+
+
+def _helpers(processes: dict[int, _Process]) -> set[int]:
+    """They exit when the process that they serve does."""
+    helpers, loading = set[int](), set[int]()
+    for process in processes.values():
+        if process.name == _DATA_WORKER or process.parent in loading:
+            loading.add(process.pid)
+        is_fork_server = _runs(process, _FORK_SERVER) and not process.is_fork
+        if is_fork_server or _runs(process, _RESOURCE_TRACKER) or process.name == _SHARED_MEMORY_MANAGER:
+            helpers.add(process.pid)
+    return helpers | loading
+
+
+def _runs(process: _Process, source: bytes) -> bool:
+    return any(argument.startswith(source) for argument in process.argv)
