@@ -13,7 +13,8 @@ from node_agent.worker import frames, programs, tree
 from node_agent.worker.programs import CannotStart
 from node_agent.worker.signalling import Delivery
 
-_LINGER_CHECK_MS = 20
+# Well within the 100 ms at which torchrun looks at its workers, as `Delivery` must see a failure first.
+_LINGER_CHECK_MS = 5
 _MAX_ERROR_CHARS = 500
 
 

@@ -7,6 +7,7 @@ A DataLoader's helpers get none, since their death raises in the rank that is sa
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,6 +21,8 @@ _ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_
 _RESOURCE_TRACKER, _FORK_SERVER = b"from multiprocessing.resource_tracker ", b"from multiprocessing.forkserver "
 # A launcher whose workers have ended exits, unless it restarts them or waits for another node's.
 _LAUNCHER_EXITS_WITHIN_S = 2.0
+# From proc(5): where the flags and the exit status come after a process's name, and the flag of one that is exiting.
+_FLAGS, _EXIT_STATUS, _PF_EXITING = 6, 49, 0x4
 
 
 class _Process(NamedTuple):
@@ -44,14 +47,15 @@ class Delivery:
         workers = [p for p in processes.values() if p.parent in launchers and p.pid not in spared]
         # One that is still waiting for the other nodes has no worker, and nothing to save.
         self._launchers = {worker.parent for worker in workers}
-        self._workers = {worker.pid for worker in workers} - self._launchers
+        self._workers = {worker.pid: worker.parent for worker in workers if worker.pid not in self._launchers}
+        self._paused: set[int] = set()
         self._groups = {group, *(worker.group for worker in workers)}
         self._has_signalled_orphans = False
         self._send(processes.values(), spared | self._launchers)
 
     def advance(self, code: int | None) -> bool:
         """Says whether any process still has the grace. `code` is the command's own, once it has exited."""
-        self._workers = {pid for pid in self._workers if _kill(pid, 0)}
+        self._watch_workers()
         if self._launchers and not self._workers:
             self._end_launchers()
         self._groups = {group for group in self._groups if _kill(-group, 0)}
@@ -75,13 +79,24 @@ class Delivery:
             for target in pids - spared if pids & spared else [-group]:
                 _kill(target, self._number)
 
+    def _watch_workers(self) -> None:
+        """When one fails, as by dying of the signal, its launcher would end the rest. It is paused while they save."""
+        for pid, launcher in list(self._workers.items()):
+            if (status := _exit_status(pid)) is not None:
+                del self._workers[pid]
+                if status and launcher in self._workers.values():
+                    _kill_if_below(launcher, signal.SIGSTOP)
+                    self._paused.add(launcher)
+        for launcher in self._paused.difference(self._workers.values()):
+            _kill_if_below(launcher, signal.SIGCONT)
+            self._paused.remove(launcher)
+
     def _end_launchers(self) -> None:
         if self._signal_launchers_at is None:
             self._signal_launchers_at = time.monotonic() + _LAUNCHER_EXITS_WITHIN_S
         elif time.monotonic() >= self._signal_launchers_at:
-            for pid in self._launchers.intersection(tree.descendants(os.getpid())):
-                _kill(pid, self._number)
-            self._launchers = set()
+            while self._launchers:
+                _kill_if_below(self._launchers.pop(), self._number)
 
 
 def _kill(target: int, number: int) -> bool:
@@ -92,17 +107,38 @@ def _kill(target: int, number: int) -> bool:
     return False
 
 
+def _kill_if_below(pid: int, number: int) -> None:
+    """It may have ended, and its pid have gone to a stranger."""
+    with contextlib.suppress(OSError):
+        ancestor = pid
+        while ancestor > 1 and ancestor != os.getpid():
+            ancestor = int(_stat(ancestor)[1][1])
+        if ancestor == os.getpid():
+            os.kill(pid, number)
+
+
+def _stat(pid: int) -> tuple[bytes, list[bytes]]:
+    """Its name, and the fields that follow: state, parent, group and so on."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        name, _, rest = stat.read().partition(b"(")[2].rpartition(b")")
+    return name, rest.split()
+
+
+def _exit_status(pid: int) -> int | None:
+    """None while it runs, and 0 once it is reaped. It shows as the exit begins, before the parent is told."""
+    try:
+        _, fields = _stat(pid)
+    except OSError:
+        return 0
+    return int(fields[_EXIT_STATUS]) if int(fields[_FLAGS]) & _PF_EXITING else None
+
+
 def _below() -> dict[int, _Process]:
     """Each comes after its parent."""
     found: dict[int, _Process] = {}
     for pid in tree.descendants(os.getpid()):
-        with (
-            contextlib.suppress(OSError, ValueError),
-            open(f"/proc/{pid}/stat", "rb") as stat,
-            open(f"/proc/{pid}/cmdline", "rb") as cmdline,
-        ):
-            name, _, rest = stat.read().partition(b"(")[2].rpartition(b")")
-            _, parent, group, *_ = rest.split()
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as cmdline:
+            name, (_, parent, group, *_) = _stat(pid)
             argv = cmdline.read().split(b"\0")
             is_fork = int(parent) in found and found[int(parent)].argv == argv
             found[pid] = _Process(pid, int(parent), int(group), name, argv, is_fork)
