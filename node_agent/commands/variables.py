@@ -19,9 +19,10 @@ def variables_for(
     if order.array_index is not None:
         values["LEASELET_ARRAY_INDEX"] = order.array_index
     if order.world_size:
-        values |= _of_gang(order, commit, rank)
         launcher = launcher_of(order.command.argv)
-        if launcher and launcher.tool is Tool.TORCHRUN:
+        is_torchrun = launcher is not None and launcher.tool is Tool.TORCHRUN
+        values |= _of_gang(order, commit, rank) | _library_defaults(order, commit, is_torchrun)
+        if is_torchrun:
             # Each torchrun counts its workers' LOCAL_RANK from 0.
             visible = own_gpus
         elif own_gpus and order.count > 1:
@@ -39,7 +40,7 @@ def _of_gang(order: m.Launch, commit: m.Commit, rank: int) -> dict[str, object]:
 
     host, port = unless_given(b"MASTER_ADDR", commit.host), unless_given(b"MASTER_PORT", commit.ports[0])
     pet_host, pet_port = unless_given(b"PET_MASTER_ADDR", host), unless_given(b"PET_MASTER_PORT", port)
-    values: dict[str, object] = {
+    return {
         # What torchrun gives its workers. Lightning trusts the rest only if it sees the run's id.
         "RANK": rank,
         "WORLD_SIZE": order.world_size,
@@ -60,10 +61,21 @@ def _of_gang(order: m.Launch, commit: m.Commit, rank: int) -> dict[str, object]:
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": max(_TORCHRUN_SHUTDOWN_S, math.ceil(order.request.account.grace_s)),
         "JAX_COORDINATOR_ADDRESS": _address(host, commit.ports[-1]),
     }
+
+
+def _library_defaults(order: m.Launch, commit: m.Commit, is_torchrun: bool) -> dict[str, object]:
+    """Without these, a `Trainer()` or an `Accelerator()` with no arguments trains a separate copy in each rank."""
+    if order.world_size == 1:
+        return {}
     demand = order.request.shape.demand
-    if order.world_size > 1 and not demand.gpus and not demand.custom:
-        # Or Accelerate, finding no accelerator, trains a separate copy in each rank.
+    is_on_cpus = not demand.gpus and not demand.custom
+    nodes = order.world_size if is_torchrun else dict(commit.variables)["GROUP_WORLD_SIZE"]
+    values: dict[str, object] = {"PL_TRAINER_NUM_NODES": nodes}
+    if is_on_cpus:
         values["ACCELERATE_USE_CPU"] = "true"
+    # Lightning counts GPUs for itself.
+    if is_on_cpus and not is_torchrun and order.count > 1:
+        values["PL_TRAINER_DEVICES"] = order.count
     return values
 
 

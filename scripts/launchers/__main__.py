@@ -33,6 +33,7 @@ CASES = {
     "lightning": ("-N 2", "python with_lightning.py", 2),
     "lightning-ranks": ("-N 2 -n 4", "python with_lightning.py", 4),
     "lightning-torchrun": ("-N 2", "torchrun with_lightning.py", 2),
+    "fabric": ("-N 2 -n 4", "python with_fabric.py", 4),
     "accelerate": ("-N 2", "python with_accelerate.py", 2),
     "accelerate-launch": ("-N 2", "accelerate launch --cpu with_accelerate.py", 2),
     "accelerate-launch-ranks": ("-N 2 -n 4", "accelerate launch --cpu with_accelerate.py", 4),

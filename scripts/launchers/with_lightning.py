@@ -1,6 +1,4 @@
-"""Lightning's Trainer, with the arguments that the manual gives."""
-
-import os
+"""Lightning's Trainer, with no word on nodes or devices."""
 
 import lightning
 import torch
@@ -31,11 +29,5 @@ class Model(lightning.LightningModule):
 
 
 if __name__ == "__main__":
-    trainer = lightning.Trainer(
-        num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
-        devices=int(os.environ["LOCAL_WORLD_SIZE"]),
-        accelerator="cpu",
-        max_epochs=1,
-        barebones=True,
-    )
+    trainer = lightning.Trainer(max_epochs=1, barebones=True)
     trainer.fit(Model(), DataLoader(range(10**5), num_workers=1))

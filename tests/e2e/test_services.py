@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import threading
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import wait
 import pytest
 
 import leaselet
+from leaselet._service_file import read_service
 from tests.e2e.test_actors import Counter
 from tests.processes import cli, wait_for
 
@@ -238,3 +240,23 @@ def test_every_node_is_drained_in_turn_under_all_five_kinds_of_work_and_nothing_
     assert (gang.wait().state, service.wait().state) == ("succeeded", "ready") and gang.status().attempts > 1
     steps = (tmp_path / "steps").read_text().splitlines()
     assert len(steps) == len(set(steps))
+
+
+def test_a_file_keeps_the_revision_that_release_0_1_gave_it_whatever_the_umask():
+    role = {"command": ["python", "serve.py"], "cwd": "/srv", "gpus": 1, "env": {"A": "1"}, "signal": "USR1"}
+    service = {"name": "chat", "roles": {"server": role | {"ready": {"http": "/health"}}}}
+    for mask in (0o022, 0o077):
+        before = os.umask(mask)
+        try:
+            template = read_service(service, lambda content: None).template
+        finally:
+            os.umask(before)
+        assert (template.revision, template.roles[0].command.umask) == ("f93ad85a", mask)
+
+
+def test_a_member_listens_on_leaselets_port_whatever_the_appliers_environment_has(client, file, monkeypatch):
+    monkeypatch.setenv("PORT", "1")
+    service = client.apply(file)
+    service.wait()
+    assert list(map(get, service.endpoints())) == [b"ok"] * 2
+    service.delete()
