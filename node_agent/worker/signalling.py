@@ -21,6 +21,7 @@ _ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_
 _RESOURCE_TRACKER, _FORK_SERVER = b"from multiprocessing.resource_tracker ", b"from multiprocessing.forkserver "
 # A launcher whose workers have ended exits, unless it restarts them or waits for another node's.
 _LAUNCHER_EXITS_WITHIN_S = 2.0
+_LIST_EVERY_S = 0.25
 # From proc(5): where the flags and the exit status come after a process's name, and the flag of one that is exiting.
 _FLAGS, _EXIT_STATUS, _PF_EXITING = 6, 49, 0x4
 
@@ -51,6 +52,8 @@ class Delivery:
         self._paused: set[int] = set()
         self._groups = {group, *(worker.group for worker in workers)}
         self._has_signalled_orphans = False
+        self._list_at = 0.0
+        self._only_helpers: set[int] = set()
         self._send(processes.values(), spared | self._launchers)
 
     def advance(self, code: int | None) -> bool:
@@ -59,6 +62,8 @@ class Delivery:
         if self._launchers and not self._workers:
             self._end_launchers()
         self._groups = {group for group in self._groups if _kill(-group, 0)}
+        if self._groups and code is not None and time.monotonic() >= self._list_at:
+            self._drop_groups_of_helpers()
         died_of_it = code in (-self._number, EXIT_SIGNAL + self._number)
         if not self._groups and died_of_it and not self._has_signalled_orphans:
             # It passed nothing on to what it had started in other groups, as with setsid or timeout.
@@ -78,6 +83,15 @@ class Delivery:
             # As a group where possible, which also reaches a process that is just being forked.
             for target in pids - spared if pids & spared else [-group]:
                 _kill(target, self._number)
+
+    def _drop_groups_of_helpers(self) -> None:
+        """A rank that dies abruptly leaves them. It takes two listings, as one can miss a new orphan."""
+        self._list_at = time.monotonic() + _LIST_EVERY_S
+        processes = _below()
+        spared = _helpers(processes)
+        only_helpers = self._groups - {process.group for process in processes.values() if process.pid not in spared}
+        self._groups -= only_helpers & self._only_helpers
+        self._only_helpers = only_helpers
 
     def _watch_workers(self) -> None:
         """When one fails, as by dying of the signal, its launcher would end the rest. It is paused while they save."""
@@ -150,7 +164,6 @@ def _is_launcher(process: _Process) -> bool:
 
 
 def _helpers(processes: dict[int, _Process]) -> set[int]:
-    """They exit when the process that they serve does."""
     helpers, loading = set[int](), set[int]()
     for process in processes.values():
         if process.name == _DATA_WORKER or process.parent in loading:
@@ -162,4 +175,4 @@ def _helpers(processes: dict[int, _Process]) -> set[int]:
 
 
 def _runs(process: _Process, source: bytes) -> bool:
-    return any(argument.startswith(source) for argument in process.argv)
+    return any(source in argument for argument in process.argv)

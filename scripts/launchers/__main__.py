@@ -10,6 +10,7 @@ import json
 import os
 import secrets
 import shlex
+import signal
 import sys
 import tempfile
 import time
@@ -79,7 +80,7 @@ def cluster() -> Iterator[Leaselet]:
         yield leaselet
 
 
-def check(leaselet: Leaselet, case: str, signal: str) -> str:
+def check(leaselet: Leaselet, case: str, signal_name: str) -> str:
     """Gives what went wrong, if anything did."""
     flags, command, size = CASES[case]
     total = f"sum={size * (size + 1) // 2}"
@@ -95,12 +96,12 @@ def check(leaselet: Leaselet, case: str, signal: str) -> str:
             """Or until the job has ended, or patience has."""
             until = time.monotonic() + _PATIENCE_S
             while not condition() and record()["state"] in ("queued", "running") and time.monotonic() < until:
-                time.sleep(1)
+                time.sleep(2)
 
         # The third node stays out until the drain, so that an elastic gang has two each time.
         leaselet("cordon", _NODES[2])
-        options = [*flags.split(), "--signal", signal, "--grace", "40s", "--retries", 0]
-        job = leaselet("submit", *options, "--", *shlex.split(command), folder, signal).strip()
+        options = [*flags.split(), "--signal", signal_name, "--grace", "40s", "--retries", 0]
+        job = leaselet("submit", *options, "--", *shlex.split(command), folder, signal_name).strip()
         wait_until(lambda: len(seen()) >= size)
         for node in record()["nodes"][-1:]:
             leaselet("uncordon", _NODES[2])
@@ -129,14 +130,16 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("LEASELET_")]:
         del os.environ[name]
     print(", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate", "jax")), flush=True)
+    # So that the namespaces are removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     failures = 0
     with cluster() as leaselet:
         for case in arguments.only:
-            for signal in arguments.signals:
-                problem = check(leaselet, case, signal)
+            for name in arguments.signals:
+                problem = check(leaselet, case, name)
                 failures += bool(problem)
                 verdict = f"FAILED\n{problem}" if problem else f"a world of {CASES[case][2]}; every rank saved"
-                print(f"{case:24} {signal}  {verdict}", flush=True)
+                print(f"{case:24} {name}  {verdict}", flush=True)
     sys.exit(f"{failures} failed." if failures else 0)
 
 

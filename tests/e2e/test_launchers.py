@@ -65,13 +65,17 @@ def launch(client, tmp_path):
     for name, source in {"torchrun": LAUNCHER, "accelerate": LAUNCHER, "other": LAUNCHER, "worker.py": WORKER}.items():
         (tmp_path / name).write_text(source)
 
+    jobs = []
+
     def launch(command, workers, **options):
         argv = shlex.split(command.replace("python", sys.executable))
-        job = client.submit_job(argv, cwd=tmp_path, grace="10m", **options)
+        jobs.append(job := client.submit_job(argv, cwd=tmp_path, grace="10m", **options))
         wait_for(lambda: job.logs().count("ready") == workers)
         return job, psutil.Process(int(job.logs().split()[2]))
 
-    return launch
+    yield launch
+    for job in jobs:
+        job.cancel(now=True)
 
 
 def events(job):
@@ -118,6 +122,12 @@ def test_a_data_loaders_helpers_outlive_the_signal(launch, tmp_path, method, nam
     job.cancel()
     wait_for(lambda: events(job))
     assert finish(job, tmp_path) == [f"a SIG{name}", "a saved"]
+
+
+def test_helpers_that_a_dead_rank_leaves_do_not_hold_the_job_for_its_grace(launch):
+    job, _ = launch("python worker.py a", 1, signal="USR2")
+    job.cancel()
+    assert (job.wait().exit_code, events(job)) == (128 + signal.SIGUSR2, [])
 
 
 def test_a_launcher_is_paused_while_a_failed_workers_sibling_saves(launch, tmp_path):
