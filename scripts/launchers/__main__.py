@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import secrets
 import shlex
 import signal
@@ -43,6 +44,8 @@ CASES = {
 }
 _NODES = ("a", "b", "c")
 _PATIENCE_S = 180
+# Not one that is only logged, as when the first torchrun to leave its exit barrier closes the store on another.
+_UNCAUGHT = re.compile(r"^\[[^]]*\] (\[rank\d+\]: )?Traceback", re.MULTILINE)
 # As if submitted from one task of a Slurm job.
 _SLURM = {f"SLURM_{name}": "1" for name in ("JOB_ID", "NTASKS", "NNODES", "PROCID", "LOCALID", "NODEID")}
 
@@ -114,8 +117,9 @@ def check(leaselet: Leaselet, case: str, signal_name: str) -> str:
     expected = {f"1-{rank}": [total, "signalled", "saved"] for rank in range(size)}
     expected |= {f"2-{rank}": [total] for rank in range(size)}
     log = leaselet("logs", "--prefix", job)
-    # torchrun reports a worker's failure with a traceback.
-    if (state, events) == ("succeeded", expected) and ("Traceback" not in log or case == "torchrun-failing"):
+    # torchrun raises when a worker fails, as in one case it is meant to.
+    has_crashed = _UNCAUGHT.search(log) and case != "torchrun-failing"
+    if (state, events) == ("succeeded", expected) and not has_crashed:
         return ""
     return f"{log}\nThe job is {state}. By attempt and rank, it recorded\n  {events}\nand should have\n  {expected}"
 
