@@ -26,7 +26,7 @@ from node_agent.relay import Relay
 from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
 from node_agent.worker import page
-from node_agent.worker.frames import Binding
+from node_agent.worker.frames import Binding, describe
 
 
 def thread_limits(request: LeaseRequest) -> dict[str, str]:
@@ -52,7 +52,7 @@ class Workers:
         try:
             self._spawn(worker)
         except Exception as error:
-            detail = f"could not be set up: {type(error).__name__}: {error}"
+            detail = f"could not be set up: {describe(error)}"
             asyncio.get_running_loop().call_soon(self._report_exit, worker, EndCause.CRASHED, detail, 0)
 
     def stop(self, order: StopWorker) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import click
 
 import leaselet
+from lease_core import rpc
 from lease_core.errors import LeaseletError
 from lease_core.jobs import EXIT_OWN_FAILURE
 from lease_core.names import printable
@@ -34,7 +35,7 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         # gRPC's own log would only repeat an error, at length.
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        rpc.verbosity = "NONE"
         try:
             return super().invoke(ctx)
         except click.UsageError as error:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import click
 
+from lease_core import rpc
 from leaselet.cli.common import find_cluster
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 def _from_cluster(*listings: Callable[[Control], Iterable[str]]) -> Completer:
     def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        rpc.verbosity = "NONE"
         from lease_core.rpc.security import Security
         from leaselet._control import Control
 

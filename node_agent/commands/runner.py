@@ -29,7 +29,7 @@ from node_agent.node import Node
 from node_agent.spawner import Spawner, Tree
 from node_agent.warden import Warden
 from node_agent.worker import frames
-from node_agent.worker.command_shim import describe
+from node_agent.worker.frames import describe
 from node_agent.workers import thread_limits
 
 _MAX_IDLE_SHIMS = 16

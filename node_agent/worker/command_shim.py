@@ -10,20 +10,16 @@ import time
 
 from lease_core.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
 from node_agent.worker import frames, programs, tree
+from node_agent.worker.frames import MAX_ERROR_CHARS, describe
 from node_agent.worker.programs import CannotStart
 from node_agent.worker.signalling import Delivery
 
 # Well within the 100 ms at which torchrun looks at its workers, as `Delivery` must see a failure first.
 _LINGER_CHECK_MS = 5
-_MAX_ERROR_CHARS = 500
 
 
 class _Finished(Exception):
     """The shim is to kill what is below it, and exit."""
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[:_MAX_ERROR_CHARS]
 
 
 def run(control: int, orders: int) -> None:
@@ -160,4 +156,4 @@ def _unpack(path: str, folder: bytes) -> None:
         with open(path, "rb") as archive:
             unpack(archive, os.fsdecode(folder))
     except (OSError, ValueError) as error:
-        raise CannotStart(EXIT_OWN_FAILURE, f"cannot unpack its workdir: {str(error)[:_MAX_ERROR_CHARS]}") from None
+        raise CannotStart(EXIT_OWN_FAILURE, f"cannot unpack its workdir: {str(error)[:MAX_ERROR_CHARS]}") from None

@@ -16,6 +16,7 @@ FENCE = struct.Struct("<d")
 FENCED = b"fenced"
 # Comes before an exception of Leaselet's own, on that socket or on a worker's stderr.
 FAILED = b"leaselet failed with "
+MAX_ERROR_CHARS = 500
 
 # To a command's shim. The last two come with a signal's number; after WIND_UP the shim waits for the process group.
 RUN, WIND_UP, FORWARD = 1, 2, 3
@@ -42,8 +43,12 @@ class Binding(NamedTuple):
     is_actor: bool
 
 
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS]
+
+
 def failure(error: BaseException) -> bytes:
-    return FAILED + f"{type(error).__name__}: {error}"[:1000].encode(errors="replace") + b"\n"
+    return FAILED + describe(error).encode(errors="replace") + b"\n"
 
 
 def frame(kind: int, payload: bytes = b"", first: int = 0, count: int = 0) -> bytes:

@@ -21,11 +21,10 @@ class CannotStart(Exception):
 
 
 def reset_signals() -> None:
-    """A program inherits what is ignored or blocked, but not a handler. So this process catches what it ignored."""
+    """A program inherits what is ignored, but not a handler. So this process catches what it ignored."""
     for number in signal.valid_signals():
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
 def find(name: bytes, env: dict[bytes, bytes]) -> bytes:

@@ -29,6 +29,8 @@ def serve(requests: socket.socket) -> None:
     # A service manager signals every process of the unit at once, but the drain is the agent's to run.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
+    # Whatever started the agent may have blocked some, and a mask is inherited.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     child_ended = tree.watch_children()
     watched = select.poll()
     watched.register(requests, select.POLLIN)

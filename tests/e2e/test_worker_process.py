@@ -13,7 +13,7 @@ import weakref
 import pytest
 
 import leaselet
-from tests.processes import Program, is_alive, wait_for, where
+from tests.processes import Program, cli, is_alive, wait_for, where
 
 # What it inherits
 
@@ -73,6 +73,11 @@ def test_grpcs_variables_reach_no_process_and_a_programs_own_grpc_survives_a_for
             print(os.wait()[1], client.executor().submit(abs, -1).result())
     """
     assert script(source, cluster.address, cluster.env["LEASELET_TOKEN"]).output() == ["[] False []", "0 1"]
+
+
+def test_nor_does_the_command_pass_them_on(cluster, monkeypatch):
+    monkeypatch.delenv("GRPC_VERBOSITY", raising=False)
+    assert not [line for line in cli("run", "env", env=cluster.env).output() if line.startswith("GRPC_")]
 
 
 # Log records
