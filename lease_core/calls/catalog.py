@@ -80,7 +80,6 @@ class Catalog:
                 piece = self._functions[function] = self._globals.function_piece(
                     function, self._functions.get(function), round
                 )
-                self._globals.gather((), round)
                 return self._intern(self._define(piece.definition.blob), round.definitions(), copied=False)
             watcher.check_sources()
             # An object is copied for each call, as an argument is.

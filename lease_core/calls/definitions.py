@@ -54,13 +54,12 @@ class DefinitionPickler(CallPickler):
 
     def write_value(
         self, value: object, borrowed: Mapping[int, Borrowed], is_foreign: Callable[[object], bool] | None
-    ) -> bytes:
+    ) -> None:
         """Without `is_foreign`, it is only to be compared with an earlier pickle."""
         self._is_foreign, self._borrowed = is_foreign, borrowed
         if borrowed:
             self._write_borrowed(borrowed)
         self.dump(value)
-        return b"".join(self._sink.pieces)
 
     def own_objects(self) -> dict[int, object]:
         """All that it has written and that has an identity, by id."""
@@ -71,10 +70,10 @@ class DefinitionPickler(CallPickler):
         return own
 
     def finish(self, exports: tuple[object, ...]) -> bytes:
-        if not exports and not self._borrowed:
-            return b"".join(self._sink.pieces)
-        self._is_foreign = None
-        self.dump(exports)
+        """Exports are written as references to the memo, so the bytes also tell if an equal has replaced one."""
+        if exports or self._borrowed:
+            self._is_foreign = None
+            self.dump(exports)
         return b"".join(self._sink.pieces)
 
     def reducer_override(self, obj: Any) -> Any:

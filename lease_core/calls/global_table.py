@@ -2,7 +2,6 @@
 
 import builtins
 import gc
-import itertools
 import sys
 from collections.abc import Container, Iterable, Iterator
 
@@ -67,10 +66,15 @@ class GlobalTable:
         return round
 
     def function_piece(self, function: object, old: Piece | None, round: Round) -> Piece:
-        """It borrows like any other, but is not kept here, and so exports nothing."""
-        if old and self._is_current(old, function, round):
-            return old
-        return self._pickle(Piece.of(None, ""), function, round)
+        """Gathers the globals that it uses, too. It borrows like any other, but is not kept here, so lends nothing."""
+        piece = old if old and self._is_current(old, function, round) else None
+        piece = piece or self._pickle(Piece.of(None, ""), function, round)
+        self.gather((), round)
+        # Its defaults or its closure may share objects with the globals that it reads.
+        if not self._owners.keys().isdisjoint(piece.copied_ids):
+            piece = self._pickle(Piece.of(None, ""), function, round)
+            self.gather((), round)
+        return piece
 
     # Checking
 
@@ -92,7 +96,7 @@ class GlobalTable:
                     self.gather_one(name, round)
                 if any(self._refresh_lender(lender, round) is not lender for lender in piece.lenders):
                     return False
-        if not piece.is_unchanged(value, round.most_bytes, self._owners):
+        if not piece.is_unchanged(value, round.most_bytes):
             return False
         round.unread += piece.reads
         return True
@@ -118,11 +122,8 @@ class GlobalTable:
     def _add(self, piece: Piece, old: Piece | None, round: Round) -> Piece:
         self._pickle(piece, piece.value, round)
         # After a reload, the same bytes can name another function.
-        if (
-            old
-            and old not in self._pieces
-            and (old.definition.blob, old.reloads) == (piece.definition.blob, piece.reloads)
-        ):
+        is_same = old and (old.definition.blob, old.reloads) == (piece.definition.blob, piece.reloads)
+        if old and is_same and old not in self._pieces:
             piece.definition = old.definition
         else:
             piece.definition = piece.definition._replace(id=next(self._ids))
@@ -141,7 +142,7 @@ class GlobalTable:
         watcher.check_sources()
         with round.opening(piece):
             while True:
-                pickler, blob = self._attempt(piece, value, round)
+                pickler = self._attempt(piece, value, round)
                 for name in pickler.needs:
                     self.gather_one(name, round)
                 own = pickler.own_objects()
@@ -151,42 +152,34 @@ class GlobalTable:
                     break
                 for obj in _outermost(foreign):
                     self._borrow(piece, obj, round)
+        piece.needs, piece.inlined = tuple(pickler.needs), tuple(pickler.met)
         if piece.value is value:
             piece.positions = {id(value): 0} if own.pop(id(value), _MISSING) is not _MISSING else {}
-            if piece.has_contents:
-                piece.exports = tuple(own.values())
-                piece.positions.update(zip(own, itertools.count(1)))
-        piece.definition, piece.compared_bytes = (
-            piece.definition._replace(blob=pickler.finish(piece.exports)),
-            len(blob),
-        )
-        piece.needs, piece.inlined = tuple(pickler.needs), tuple(pickler.met)
+            piece.export(own if piece.has_contents else {}, round.most_bytes)
+        else:
+            piece.copied_ids = own.keys() - {id(value)}
+        piece.definition = piece.definition._replace(blob=pickler.finish(piece.exports))
         piece.reads = (*pickler.reads, *piece.inlined)
         piece.fingerprint = piece.take_fingerprint(value)
         round.unread += piece.reads
         return piece
 
-    def _attempt(self, piece: Piece, value: object, round: Round) -> tuple[DefinitionPickler, bytes]:
+    def _attempt(self, piece: Piece, value: object, round: Round) -> DefinitionPickler:
         pickler = DefinitionPickler(piece.description, round.open_names(), round.most_bytes)
         if id(value) not in piece.borrowed and has_identity(value, True) and self._is_foreign(value, value, round):
             # Spares a pickle of all that is in it.
-            return pickler, b""
+            return pickler
         try:
-            content = piece.content(value)
-            return pickler, pickler.write_value(
-                content, piece.borrowed, lambda obj: self._is_foreign(obj, value, round)
-            )
+            pickler.write_value(piece.content(value), piece.borrowed, lambda obj: self._is_foreign(obj, value, round))
+            return pickler
         except Exception as error:
             if pickler.foreign or self._foreign_among(pickler.own_objects(), value, round):
                 # The fault may lie within one of those.
-                return pickler, b""
+                return pickler
             # Each worker has its own of a module's lock or connection. What `multiprocessing` refuses with a
             # RuntimeError was meant to be shared.
-            if (
-                piece.attribute
-                and piece.travel is not Travel.OWN
-                and not isinstance(error, (RuntimeError, LimitExceeded))
-            ):
+            is_per_process = piece.attribute is not None and not isinstance(error, (RuntimeError, LimitExceeded))
+            if is_per_process and piece.travel is not Travel.OWN:
                 piece.travel, piece.borrowed, piece.lenders = Travel.OWN, {}, ()
                 return self._attempt(piece, value, round)
             explain_unpicklable(error, piece.description)

@@ -1,6 +1,7 @@
 """A piece is one of the script's values as it was last pickled, with all that it takes to tell if it has changed."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -11,7 +12,7 @@ from lease_core.blobs.mapped import Later
 from lease_core.calls import module_state, script
 from lease_core.calls.classes import order_subclasses, subclasses_by_base
 from lease_core.calls.constants import canonical
-from lease_core.calls.definitions import Borrowed, DefinitionPickler, has_identity
+from lease_core.calls.definitions import Borrowed, DefinitionPickler
 from lease_core.calls.fingerprint import Fingerprint, fingerprint, is_same
 from lease_core.calls.functions import with_submodules
 from lease_core.calls.module_watcher import watcher
@@ -40,8 +41,6 @@ class Piece:
     definition: Definition
     attribute: Attribute | None = None
     travel: Travel = Travel.COPY
-    # How much of the blob stays the same for as long as the value does. Its exports follow.
-    compared_bytes: int = 0
     # The globals that must exist to unpickle it, and those that its code uses when it runs.
     needs: tuple[str, ...] = ()
     reads: tuple[str, ...] = ()
@@ -52,6 +51,8 @@ class Piece:
     # Its exports' positions by their ids, and the objects themselves, so that no other object gets those ids.
     positions: dict[int, int] = field(default_factory=dict)
     exports: tuple[object, ...] = ()
+    # In place of those two, for a call's function.
+    copied_ids: set[int] = field(default_factory=set)
     fingerprint: Fingerprint | None = None
     reloads: int = 0
 
@@ -109,28 +110,36 @@ class Piece:
             parts.append(watcher.version)
         return parts
 
-    def is_unchanged(self, value: object, most_bytes: int, owners: dict[int, "Piece"]) -> bool:
+    def is_unchanged(self, value: object, most_bytes: int) -> bool:
         """Given that its lenders are."""
         if not self.has_contents or id(value) in self.borrowed:
             return True
         parts = self.take_fingerprint(value)
         if is_same(self.fingerprint, parts):
             return True
-        pickler = DefinitionPickler(self.description, self.inlined, most_bytes)
+        if self.value is not value and len(self.definition.blob) <= _SMALL_BYTES:
+            # A function has no exports, so only pickling it anew shows what it shares now.
+            return False
         try:
-            blob = pickler.write_value(self.content(value), self.borrowed, None)
+            if self._pickle_again(value, most_bytes).finish(self.exports) != self.definition.blob:
+                return False
         except Exception:
             # It may have gained an object that is to be borrowed. If not, pickling it anew will raise.
             return False
-        if len(blob) != self.compared_bytes or not self.definition.blob.startswith(blob):
-            return False
-        # A part may have been replaced by an equal one that belongs elsewhere. Looking doubles the cost.
-        written = pickler.memo.copy() if len(blob) <= _SMALL_BYTES else {}
-        others = (written[key][1] for key in written.keys() & owners.keys() if owners[key] is not self)
-        if any(o is not value and id(o) not in self.borrowed and has_identity(o) and not main_name(o) for o in others):
-            return False
         self.fingerprint = parts
         return True
+
+    def export(self, written: dict[int, object], most_bytes: int) -> None:
+        """Leaves out what was made only to be pickled, such as by `__getstate__`. A second pickle has others."""
+        lasting = self._pickle_again(self.value, most_bytes).memo.copy() if written else {}
+        exports = {key: obj for key, obj in written.items() if key in lasting}
+        self.exports = tuple(exports.values())
+        self.positions.update(zip(exports, itertools.count(1)))
+
+    def _pickle_again(self, value: object, most_bytes: int) -> DefinitionPickler:
+        pickler = DefinitionPickler(self.description, self.inlined, most_bytes)
+        pickler.write_value(self.content(value), self.borrowed, None)
+        return pickler
 
 
 class Round:
