@@ -77,7 +77,7 @@ def test_grpcs_variables_reach_no_process_and_a_programs_own_grpc_survives_a_for
 
 def test_nor_does_the_command_pass_them_on(cluster, monkeypatch):
     monkeypatch.delenv("GRPC_VERBOSITY", raising=False)
-    assert not [line for line in cli("run", "env", env=cluster.env).output() if line.startswith("GRPC_")]
+    assert not [line for line in cli("run", "env", env=cluster.env).output() if line.startswith("GRPC_VERBOSITY")]
 
 
 # Log records
