@@ -45,6 +45,8 @@ MAX_OPEN_REQUESTS = 1024
 BLOB_FROM_BYTES = 2 * MIB
 # Up to this size, a module's object that the script may have changed goes to every worker as it starts.
 MAX_PRELUDE_BYTES = MIB
+# The source of a client's own modules, for workers to check their nodes' copies against.
+MAX_SNAPSHOT_BYTES = 2 * MIB
 MAX_WORKDIR_BYTES = 512 * MIB
 MAX_WORKDIR_FILES = 100_000
 MAX_ACTORS = 100_000

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from lease_core.blobs.mapped import Later
 from lease_core.calls.log_records import current_levels
+from lease_core.calls.module_state import prefer_start_method
 from lease_core.calls.module_watcher import watcher
 from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, Inherited, Setup
 from leaselet._options import Options
@@ -43,6 +44,7 @@ def setup_for(
         initializer=initializer,
         workdir=options.shipped.id if options.shipped else "",
         inherited=_inherited(session, options),
+        workdir_path=options.workdir or "",
         prelude=prelude.id if prelude else ABSENT,
     )
     return updated(setup, options)
@@ -53,7 +55,7 @@ def updated(setup: Setup, options: Options) -> Setup:
     paths = _own_paths()
     if options.workdir:
         paths = ".", *(os.path.relpath(p, options.workdir) if _is_in(p, options.workdir) else p for p in paths)
-    sources = tuple(watcher.sources.items())
+    sources = tuple((watcher.snapshots | watcher.sources).items())
     return setup._replace(sys_path=paths, sources=sources, reloads=watcher.reloads, log_levels=current_levels())
 
 
@@ -81,6 +83,9 @@ def _settings() -> tuple[bytes, ...]:
     if decimal := sys.modules.get("decimal"):
         (context := decimal.getcontext().copy()).clear_flags()
         calls += [Later(decimal.setcontext, context)] if repr(context) != repr(decimal.DefaultContext) else []
+    method = multiprocessing.get_start_method(allow_none=True)
+    if method not in (None, multiprocessing.get_all_start_methods()[0]):
+        calls.append(Later(prefer_start_method, method))
     for category in (locale.LC_NUMERIC, locale.LC_TIME, locale.LC_COLLATE, locale.LC_MONETARY):
         if (name := locale.setlocale(category)) != "C":
             calls.append(Later(locale.setlocale, category, name))

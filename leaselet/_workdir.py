@@ -41,7 +41,7 @@ def pack(folder: str) -> Content:
 
 def _add(entries: zipfile.ZipFile, path: Path, name: str) -> None:
     if name.encode(errors="replace").decode() != name:
-        raise ValueError(f"the workdir has a file whose name is not UTF-8: {name!a}; list it in .gitignore")
+        raise ValueError(f"the workdir has a file whose name is not UTF-8: {name!a}; rename it, or have git ignore it")
     if path.is_dir():
         entries.writestr(zipfile.ZipInfo(f"{name}/"), b"")
         return

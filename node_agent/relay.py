@@ -121,6 +121,9 @@ class Relay:
         """An idle worker then exits by itself."""
         self._socket.stop_sending()
 
+    def tell_client(self, text: str) -> None:
+        self._send(Output(True, f"leaselet: {text}\n".encode()))
+
     def close(self) -> int:
         """For a worker that is gone: sends what it left, and gives the number of the last call that it started."""
         self._socket.close()

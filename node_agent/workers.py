@@ -61,8 +61,14 @@ class Workers:
         left_s = min(limits.WORKER_EXIT_S, order.kill_at - time.monotonic())
         if left_s > 0:
             self.relays[order.worker].hang_up()
-            asyncio.get_running_loop().call_later(left_s, tree.kill)
+            asyncio.get_running_loop().call_later(left_s, self._cut_exit_short, order.worker)
         else:
+            tree.kill()
+
+    def _cut_exit_short(self, worker: str) -> None:
+        if tree := self._trees.get(worker):
+            what = "its exit handlers, threads or children had not ended in time"
+            self.relays[worker].tell_client(f"a worker on {self._node.spec.name} was killed, as {what}")
             tree.kill()
 
     def attach(self, order: AttachWorker, outbox: Outbox) -> None:

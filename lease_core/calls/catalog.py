@@ -53,18 +53,20 @@ class Catalog:
         """
         classes = script.classes_to_look_up()
         names = [name for name, value in list(main_globals().items()) if _belongs_to_own_module(value)]
-        names += [f"{ASSIGNED}{attribute}" for attribute in script.changed_attributes()]
+        assigned = [f"{ASSIGNED}{module}:{path}" for module, path in script.changed_attributes()]
         names += filter(None, map(main_name, classes))
         if classes and len(classes) == len(script.derived_classes()):
             # It puts them in order, and brings those that have no name.
             names.append(SUBCLASSES)
         imported = script.imported_for_effect()
-        if not names and not imported:
+        if not (names or assigned or imported):
             return None
         with self._lock:
-            round = Round(limits.MAX_PRELUDE_BYTES)
-            round.unread += names
+            round = Round()
+            round.unread += [*assigned, *names]
             for name in round.unread:
+                # No call can name what was assigned, so that goes now, whatever its size.
+                round.most_bytes = limits.MAX_PAYLOAD_BYTES if name in assigned else limits.MAX_PRELUDE_BYTES
                 with contextlib.suppress(Exception):
                     self._globals.gather_one(name, round)
             importing = self._define(pickle.dumps(Later(import_optional, imported), PROTOCOL))

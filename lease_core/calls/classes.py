@@ -7,6 +7,7 @@ globals. A library's do run, since they may keep state in the library.
 
 import abc
 import contextlib
+import copyreg
 import enum
 import functools
 import sys
@@ -57,11 +58,12 @@ def reduce_class(cls: Any, replaces: bool, constant: Callable[[Any], object]) ->
     rest = {name: constant(value) for name, value in attributes.items() if name not in behaviour}
     registered = [reference() for reference in abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []  # type: ignore[attr-defined]
     member_states = [(member, _member_state(member)) for member in cls._member_map_.values()] if members else []
+    reducer = copyreg.dispatch_table.get(cls)
     token = _tracker._get_or_create_tracker_id(cls)
     # Some that are written in C, as those of `ctypes`, can be reached in no other way.
     metaclass = next((Later(type, base) for base in cls.__bases__ if type(base) is type(cls)), type(cls))
     made = token, metaclass, cls.__name__, cls.__bases__, namespace | read_by_hooks, keywords, members
-    state = Later(set_attributes, cls, behaviour, replaces), rest, member_states, registered, replaces
+    state = Later(set_attributes, cls, behaviour, replaces), rest, member_states, registered, reducer, replaces
     return new_class, made, state, None, None, finish_class
 
 
@@ -195,7 +197,7 @@ def set_attributes(cls: type, attributes: dict[str, Any], replaces: bool) -> Non
 
 
 def finish_class(cls: Any, state: tuple[Any, ...]) -> None:
-    _, attributes, member_states, registered, replaces = state
+    _, attributes, member_states, registered, reducer, replaces = state
     if _takes_attributes(cls, replaces):
         set_attributes(cls, attributes, replaces)
         for member, fields in member_states:
@@ -203,6 +205,8 @@ def finish_class(cls: Any, state: tuple[Any, ...]) -> None:
                 object.__setattr__(member, name, value)
         for subclass in filter(None, registered):
             abc.ABCMeta.register(cls, subclass)
+        if reducer:
+            copyreg.pickle(cls, reducer)
         _unfinished.discard(cls)
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from lease_core.blobs.mapped import Later
 from lease_core.calls import classes, modules
 from lease_core.calls.constants import canonical
+from lease_core.calls.instances import reduce_instance
 from lease_core.calls.pickling import CallPickler, main_name
 
 # The pickler writes these with no call to `reducer_override`, so they are looked for in its memo.
@@ -106,6 +107,9 @@ class DefinitionPickler(CallPickler):
     def _reduce_by_identity(self, obj: Any) -> Any:
         return None
 
+    def _reduce_instance(self, obj: Any) -> Any:
+        return reduce_instance(obj) or super()._reduce_instance(obj)
+
     def _constant(self, value: object) -> object:
         if self._is_foreign and has_identity(value, is_constant=True) and not main_name(value):
             self._own[id(value)] = value
@@ -139,6 +143,9 @@ class Loaded:
     exports: tuple[Any, ...] = ()
     # Keeps those that it borrows from, since others may borrow the same objects later.
     lenders: tuple["Loaded", ...] = ()
+    # For `kept_state`: the id of its object's first definition, and its entries as they arrived.
+    first_id: int = 0
+    summaries: dict[Any, object] | None = None
 
 
 _loading = threading.local()

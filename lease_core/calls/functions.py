@@ -30,8 +30,9 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def all_names(code: CodeType) -> frozenset[str]:
-    """Those of attributes and imports too."""
-    return frozenset(name for part in modules.nested_code(code) for name in part.co_names)
+    """Those of attributes and imports too, and strings that could be given to `getattr`."""
+    names = (name for part in modules.nested_code(code) for name in (*part.co_names, *part.co_consts))
+    return frozenset(name for name in names if isinstance(name, str) and name.isidentifier())
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import builtins
 import gc
-import sys
 from collections.abc import Container, Iterable, Iterator
 
 from lease_core.calls import module_state, modules, script
@@ -126,7 +125,8 @@ class GlobalTable:
         if old and is_same and old not in self._pieces:
             piece.definition = old.definition
         else:
-            piece.definition = piece.definition._replace(id=next(self._ids))
+            first_id = (old.definition.first_id or old.definition.id) if old and old.value is piece.value else 0
+            piece.definition = piece.definition._replace(id=next(self._ids), first_id=first_id)
         # Only an open piece can still own any of these. It will borrow them once it is pickled anew.
         for rival in {self._owners[key] for key in self._owners.keys() & piece.positions.keys()}:
             self._remove(rival)
@@ -237,8 +237,8 @@ class GlobalTable:
 
 def _pseudo_global(name: str, old: Piece | None) -> object:
     if name.startswith(ASSIGNED):
-        module, _, attribute = name.removeprefix(ASSIGNED).rpartition(".")
-        return getattr(sys.modules[module], attribute)
+        holder, attribute = module_state.holder_of(*name.removeprefix(ASSIGNED).split(":"))
+        return vars(holder)[attribute]
     names = (found for found in list(main_globals()) if not found.startswith("__"))
     value = tuple(names) if name == ALL_NAMES else script.derived_classes()
     return old.value if old and old.value == value else value

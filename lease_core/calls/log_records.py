@@ -33,7 +33,7 @@ def current_levels() -> LogLevels:
 def encode(record: logging.LogRecord, is_optional: bool) -> bytes:
     """An optional one is dropped where the client has no handler, as its logger has a `NullHandler`."""
     fields = {name: _plain(value) for name, value in vars(record).items() if name not in ("msg", "args", "exc_info")}
-    fields["msg"] = record.getMessage()
+    fields["msg"], fields["args"] = _template(record)
     if record.exc_info and not record.exc_text:
         fields["exc_text"] = _formatter.formatException(record.exc_info)
     return json.dumps([fields, is_optional], default=str).encode() + b"\n"
@@ -46,7 +46,20 @@ def deliver(lines: bytes) -> None:
             fields, is_optional = json.loads(line)
             logger = _nearest_logger(str(fields["name"]))
             if not is_optional or logger.hasHandlers():
-                logger.handle(logging.makeLogRecord(fields | {"args": ()}))
+                fields["args"] = tuple(args) if isinstance(args := fields["args"], list) else args
+                if fields["levelname"] == f"Level {fields['levelno']}":
+                    fields["levelname"] = logging.getLevelName(fields["levelno"])
+                logger.handle(logging.makeLogRecord(fields))
+
+
+def _template(record: logging.LogRecord) -> tuple[str, object]:
+    """The client's filters may work on the arguments, such as to hide a password. They go apart if they can."""
+    message = record.getMessage()
+    with contextlib.suppress(TypeError, ValueError, LookupError):
+        args = json.loads(json.dumps(record.args, default=str))
+        if args and str(record.msg) % (tuple(args) if isinstance(args, list) else args) == message:
+            return str(record.msg), args
+    return message, ()
 
 
 def _plain(value: Any) -> object:

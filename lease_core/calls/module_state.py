@@ -1,6 +1,8 @@
 """Objects that belong to a module. In a worker they are that module's own, since its code uses those and no copy."""
 
+import copyreg
 import importlib
+import multiprocessing
 from collections import OrderedDict, defaultdict, deque
 from functools import lru_cache, reduce
 from types import FunctionType, SimpleNamespace
@@ -23,7 +25,7 @@ def is_generator(obj: object) -> bool:
 
 def is_sentinel(obj: object) -> bool:
     """Whether it has nothing but its identity."""
-    return _plain_base(type(obj)) is object and object.__getstate__(obj) is None  # type: ignore[arg-type]
+    return builtin_base(type(obj)) is object and object.__getstate__(obj) is None  # type: ignore[arg-type]
 
 
 def owner_of(obj: object) -> Attribute | None:
@@ -34,7 +36,18 @@ def owner_of(obj: object) -> Attribute | None:
     return attribute
 
 
-# Pickles name these three, and stored actors keep them.
+def holder_of(module: str, path: str) -> tuple[Any, str]:
+    """The module, class or function that has the attribute, and its name there."""
+    *above, name = path.split(".")
+    return reduce(getattr, above, importlib.import_module(module)), name
+
+
+# Pickles name these four, and stored actors keep them.
+
+
+def prefer_start_method(method: str) -> None:
+    """Unlike `set_start_method`, it leaves a call free to choose another."""
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context(method)  # type: ignore[attr-defined]
 
 
 def own_object(module: str, path: str, kind: str, *copy: object) -> object:
@@ -55,17 +68,17 @@ def own_object(module: str, path: str, kind: str, *copy: object) -> object:
     return copy[0]
 
 
-def assign(module: str, name: str, value: object) -> object:
-    setattr(importlib.import_module(module), name, value)
+def assign(module: str, path: str, value: object) -> object:
+    setattr(*holder_of(module, path), value)
     return value
 
 
 def refilled(module: str, path: str, copy: Any) -> object:
     """The module's object, with the contents of the client's. The copy, if its type has no such way in."""
     # The script may have changed it, as in `from settings import CONFIG; CONFIG["depth"] = 5`.
-    base = _plain_base(type(copy))  # type: ignore[arg-type]
+    base = builtin_base(type(copy))  # type: ignore[arg-type]
     own: Any = own_object(module, path, type(copy).__qualname__, copy)
-    if base is None or own is copy or type(own) is not type(copy):
+    if base not in _REFILLABLE or own is copy or type(own) is not type(copy):
         return copy
     if base is list or base is deque:
         base.clear(own)
@@ -83,15 +96,14 @@ def refilled(module: str, path: str, copy: Any) -> object:
 
 
 @lru_cache(maxsize=1024)
-def _plain_base(kind: Any) -> Any:
-    """The built-in type that holds all of an instance's state besides its attributes, if there is one."""
-    if any(type(getattr(kind, hook, None)) is FunctionType for hook in _PICKLING_HOOKS):
+def builtin_base(kind: Any) -> Any:
+    """The type in C that holds an instance's state besides its attributes. None if the class has its own pickling."""
+    if (
+        any(type(getattr(kind, hook, None)) is FunctionType for hook in _PICKLING_HOOKS)
+        or kind in copyreg.dispatch_table
+    ):
         return None
     made_in_c = (base for base in kind.__mro__ if not isinstance(vars(base).get("__new__"), (staticmethod, type(None))))
-    base = next(made_in_c)
-    base = next((ordered for ordered in (OrderedDict, defaultdict) if issubclass(kind, ordered)), base)
-    has_c_reducer = base is object and (kind.__reduce__, kind.__reduce_ex__) != (
-        object.__reduce__,
-        object.__reduce_ex__,
-    )
-    return base if base in _REFILLABLE and not has_c_reducer else None
+    base = next((special for special in (OrderedDict, defaultdict) if issubclass(kind, special)), next(made_in_c))
+    has_c_reducer = kind.__reduce__ is not object.__reduce__ or kind.__reduce_ex__ is not object.__reduce_ex__
+    return None if base is object and has_c_reducer else base

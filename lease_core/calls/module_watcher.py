@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from lease_core import limits
 from lease_core.calls import modules
 from lease_core.calls.modules import Origin
 from lease_core.calls.wire import Source
@@ -45,6 +46,8 @@ class ModuleWatcher:
     def __init__(self) -> None:
         # Replaced, never changed in place.
         self.sources: dict[str, Source] = {}
+        # The rest of the user's own modules, as they were when first seen.
+        self.snapshots: dict[str, Source] = {}
         # How often code that a worker may have imported has been replaced.
         self.reloads = 0
         # Rises whenever a module may have been added or replaced.
@@ -54,6 +57,7 @@ class ModuleWatcher:
         # The user's own modules, and any other that has been reloaded.
         self._watched: dict[str, _Loaded] = {}
         self._counts = 0, 0
+        self._snapshot_room_bytes = limits.MAX_SNAPSHOT_BYTES
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if target is not None:
@@ -90,6 +94,8 @@ class ModuleWatcher:
                 self._watched.setdefault(name, _Loaded.of(name))
                 if name not in self.sources and not self._is_found_by_name(name):
                     self._read(name)
+                elif name not in self.sources:
+                    self._take_snapshot(name)
             elif origin is Origin.INSTALLED and has_no_files and "." not in name and self._find(name) is None:
                 modules.sourceless.add(name)
 
@@ -100,6 +106,7 @@ class ModuleWatcher:
             if old.is_same(now):
                 continue
             modules.sourceless.discard(name)
+            self.snapshots.pop(name, None)
             if now.module is None:
                 self.sources = {kept: source for kept, source in self.sources.items() if kept != name}
             elif _changed_at(name) > _STARTED_AT or not self._is_found_by_name(name):
@@ -123,6 +130,14 @@ class ModuleWatcher:
             return False
         self.sources = self.sources | {name: source}
         return source != old
+
+    def _take_snapshot(self, name: str) -> None:
+        file = _contents(name)["__file__"]
+        with contextlib.suppress(OSError):
+            if file.endswith(".py") and os.path.getsize(file) <= self._snapshot_room_bytes:
+                with open(file, "rb") as stream:
+                    self.snapshots[name] = Source(file, text := stream.read(), None, is_on_node=True)
+                self._snapshot_room_bytes -= len(text)
 
     def _is_found_by_name(self, name: str) -> bool:
         parent = name.rpartition(".")[0]

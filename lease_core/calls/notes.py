@@ -39,6 +39,10 @@ def explain_raised(error: BaseException) -> None:
         found = _QUOTED_NAME.search(text)
         if found and found[1] in main_globals() and not isinstance(error, UnboundLocalError):
             with_note(error, unsent_global(found[1]))
+    elif "Unsent" in text.replace("'", " ").split():
+        with_note(
+            error, "It met one of the script's globals that the call's code does not name. Name that in the function."
+        )
     elif type(error) is ValueError and text.endswith("read-only"):
         with_note(
             error,

@@ -91,7 +91,7 @@ class Piece:
             copy = [value] if self.travel is Travel.OWN_OR_COPY else []
             return Later(module_state.own_object, *self.attribute, type(value).__qualname__, *copy)
         if self.name.startswith(ASSIGNED):
-            return Later(module_state.assign, *self.name.removeprefix(ASSIGNED).rsplit(".", 1), canonical(value))
+            return Later(module_state.assign, *self.name.removeprefix(ASSIGNED).split(":"), canonical(value))
         if self.name == ALL_NAMES:
             return Later(mark_unsent, value)
         if self.name == SUBCLASSES and isinstance(value, tuple):

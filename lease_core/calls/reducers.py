@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import io
 import operator
 import sys
 from collections.abc import Callable
@@ -37,9 +38,37 @@ def reduce(obj: Any) -> Any:
     if type(obj) is FunctionType and obj.__code__ is _DISPATCHING and obj.__module__ == "__main__":
         return _dispatching, (dict(vars(obj)["registry"]),)
     if isinstance(obj, CachedFunction) and not is_importable(obj):
-        return _cached, (obj.__wrapped__, obj.cache_parameters())
+        return _cached, (obj.__wrapped__, obj.cache_parameters()), _added_attributes(obj)
     special = _BY_TYPE_NAME.get(type(obj).__name__)
     return special[1](obj) if special and str(type(obj).__module__).startswith(special[0]) else None
+
+
+def _added_attributes(cached: Any) -> dict[str, Any] | None:
+    made_anew = ("cache_parameters", *functools.WRAPPER_ASSIGNMENTS, "__wrapped__")
+    return {name: value for name, value in vars(cached).items() if name not in made_anew} or None
+
+
+def _reduce_type_variable(obj: Any) -> Any:
+    """cloudpickle drops its default."""
+    if not (hasattr(obj, "has_default") and obj.has_default()) or is_importable(obj, obj.__name__):
+        return None
+    options = {"bound": obj.__bound__, "default": obj.__default__, "infer_variance": obj.__infer_variance__}
+    options |= {"covariant": obj.__covariant__, "contravariant": obj.__contravariant__}
+    kind: Any = type(obj)
+    return functools.partial(kind, **options), (obj.__name__, *obj.__constraints__)
+
+
+class _ReadOnlyText(io.StringIO):
+    def write(self, _: str) -> int:
+        raise io.UnsupportedOperation("a worker has only a copy of the script's open file; open the file in the call")
+
+
+def _reduce_text_file(file: Any) -> Any:
+    """cloudpickle sends one that can be read as a copy of its text, which would swallow writes."""
+    if file.closed or not (file.readable() and file.writable()) or file in (sys.stdout, sys.stderr):
+        return None
+    _, (copy,) = cloudpickle.Pickler.dispatch_table[io.TextIOWrapper](file)
+    return _ReadOnlyText, (), copy.__getstate__()
 
 
 def _reduce_new_type(obj: Any) -> Any:
@@ -95,6 +124,8 @@ def _refuse_connection(_: object) -> Any:
 # By name, as some exist only in newer Pythons, or in libraries that need not be imported.
 _BY_TYPE_NAME: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "NewType": ("typing", _reduce_new_type),
+    "TypeVar": ("typing", _reduce_type_variable),
+    "TextIOWrapper": ("_io", _reduce_text_file),
     "ParamSpec": ("typing", _reduce_type_parameter),
     "TypeVarTuple": ("typing", _reduce_type_parameter),
     "ParamSpecArgs": ("typing", lambda obj: (getattr, (obj.__origin__, "args"))),

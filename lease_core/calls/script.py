@@ -5,7 +5,8 @@ import functools
 import linecache
 import sys
 import threading
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from lease_core.calls import modules
 from lease_core.calls.classes import goes_by_value
@@ -37,20 +38,30 @@ def imported_for_effect() -> tuple[str, ...]:
 
 
 def changed_attributes() -> list[Attribute]:
-    """Of the user's own modules: those that the script assigns to, or changes in place, by the module's name."""
+    """Of the user's own modules and their classes: those that the script assigns to, or changes in place."""
     namespace = main_globals()
-    bound = {name: value for name, value in list(namespace.items()) if type(value) is ModuleType}
-    own = {name: value for name, value in bound.items() if modules.origin(value.__name__) is Origin.OWN}
+    roots = {name: value for name, value in list(namespace.items()) if _own_place(value)}
     # A notebook has its cells in `_ih`.
-    texts = [*namespace.get("_ih", ()), "".join(linecache.getlines(namespace.get("__file__") or ""))] if own else []
+    texts = [*namespace.get("_ih", ()), "".join(linecache.getlines(namespace.get("__file__") or ""))] if roots else []
     found = []
-    for first, *path in (path for text in texts for path in _changed_paths(text) if path[0] in own):
-        module = own[first]
-        while len(path) > 1 and type(vars(module).get(path[0])) is ModuleType:
-            module = vars(module)[path.pop(0)]
-        if path[0] in vars(module) and modules.origin(module.__name__) is Origin.OWN:
-            found.append(Attribute(module.__name__, path[0]))
-    return [attribute for attribute in dict.fromkeys(found) if modules.goes_by_name(attribute.module)]
+    for first, *path in (path for text in texts for path in _changed_paths(text) if path[0] in roots):
+        holder = roots[first]
+        while len(path) > 1 and _own_place(vars(holder).get(path[0])):
+            holder = vars(holder)[path.pop(0)]
+        if path[0] in vars(holder) and (place := _own_place(holder)):
+            found.append(Attribute(place.module, f"{place.path}.{path[0]}".lstrip(".")))
+    return list(dict.fromkeys(found))
+
+
+def _own_place(obj: Any) -> Attribute | None:
+    """Set for one of the user's own modules, and for a class or a function in one."""
+    if type(obj) is ModuleType:
+        place = Attribute(obj.__name__, "")
+    elif issubclass(type(obj), (type, FunctionType)) and modules.is_importable(obj):
+        place = Attribute(obj.__module__, obj.__qualname__)
+    else:
+        return None
+    return place if modules.goes_by_name(place.module) and modules.origin(place.module) is Origin.OWN else None
 
 
 @functools.lru_cache(maxsize=4096)

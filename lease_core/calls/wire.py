@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PROTOCOL = 5
 
@@ -14,6 +14,8 @@ class Definition(NamedTuple):
     # One that is no identifier is not bound in `__main__`. It is empty where only other definitions use the value.
     name: str
     blob: bytes
+    # The first id that this same object had, if it has been changed in place since.
+    first_id: int = 0
 
 
 # Stands for a global that code names but the client has not defined.
@@ -39,6 +41,8 @@ class Source(NamedTuple):
     text: bytes | None
     # A package's `__path__`.
     folders: tuple[str, ...] | None
+    # Set where the node is to have the module. This text is then used only if the node's differs.
+    is_on_node: bool = False
 
 
 class LogLevels(NamedTuple):
@@ -73,6 +77,8 @@ class Setup(NamedTuple):
     inherited: Inherited | None = None
     # The id of a bundle whose globals go before the initializer, and may fail to load.
     prelude: int = ABSENT
+    # Where the workdir is on the client.
+    workdir_path: str = ""
     # These three and `sys_path` can change. The setup is then sent again, and only they are applied.
     sources: tuple[tuple[str, Source], ...] = ()
     reloads: int = 0
@@ -81,7 +87,8 @@ class Setup(NamedTuple):
 
 # A batch is the pickle of (news, calls). A call is (bundle id, pickled arguments, attempt). News is
 # None, or (forget, blobs by definition id, bundles by id, setup): what this worker has not been sent.
-WireBundle = tuple[int, tuple[tuple[int, str], ...], bool]
+# Each of a bundle's globals is (id, name, first id). Stored actors' may lack the last.
+WireBundle = tuple[int, tuple[tuple[Any, ...], ...], bool]
 News = tuple[bool, dict[int, bytes], dict[int, WireBundle], Setup | None]
 WireCall = tuple[int, bytes, int]
 

@@ -36,7 +36,8 @@ class Knowledge:
         blobs: dict[int, bytes] = {}
         described: dict[int, WireBundle] = {}
         for bundle in unknown:
-            described[bundle.id] = bundle.function.id, tuple((d.id, d.name) for d in bundle.globals), bundle.copied
+            named = tuple((d.id, d.name, d.first_id) for d in bundle.globals)
+            described[bundle.id] = bundle.function.id, named, bundle.copied
             blobs.update({d.id: d.blob for d in (bundle.function, *bundle.globals) if d.id not in self.definitions})
         self.bundles.update(described)
         self.definitions.update(blobs)

@@ -21,6 +21,7 @@ from lease_core.calls.pickling import StatePickler, is_plain, noting_references
 from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SAVE, START, VALUE, Sender
 from lease_core.errors import ActorLost
 from node_agent.worker.namespace import load
+from node_agent.worker.stdio import exit_now
 from node_agent.worker.worker import Worker
 
 _NOTHING: Outcome = VALUE, pickle.dumps(None)
@@ -33,13 +34,18 @@ class ActorWorker(Worker):
     _known: Container[str] = ()
     # An asyncio loop. The module is slow to import, so only an async actor does.
     _loop: Any = None
+    # Whether its state has been saved for a move, and it has run nothing since.
+    _is_saved = False
     _sending = threading.Lock()
 
-    def release(self) -> None:
-        super().release()
+    def prepare_exit(self) -> None:
+        if self._is_saved:
+            # It lives on elsewhere, and may still need what its handlers would clean up.
+            exit_now(0)
         self._instance = None
 
     def _run_batch(self, first: int, calls: list[Any]) -> None:
+        self._is_saved = False
         if self._loop is None:
             return super()._run_batch(first, calls)
         for number, (sender, sequence, method, arguments) in enumerate(calls, first):
@@ -125,6 +131,7 @@ class ActorWorker(Worker):
             return [state.id, path, *{reference.id for reference in references}]
 
         said: list[str] = self._on_its_thread(write)
+        self._is_saved = True
         return said
 
     # Async actors

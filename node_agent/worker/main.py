@@ -39,7 +39,7 @@ def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
     worker.bind(binding)
     with contextlib.suppress(ConnectionError):
         worker.serve()
-    worker.release()
+    worker.prepare_exit()
     # A whole exit, with handlers and finalisers. SystemExit would unwind through the shim's and the template's code.
     ctypes.pythonapi.Py_Exit(0)
     raise AssertionError("Py_Exit returned")

@@ -14,6 +14,7 @@ from lease_core.calls.definitions import Loaded, load_definition
 from lease_core.calls.notes import with_note
 from lease_core.calls.unsent import Unsent
 from lease_core.calls.wire import ABSENT, WireBundle
+from node_agent.worker import kept_state
 
 
 class Namespace:
@@ -35,6 +36,8 @@ class Namespace:
         self._last: tuple[int, Callable[..., Any] | None] = ABSENT, None
         # Of the last function that was asked for.
         self.bundle_id = ABSENT
+        # Where one of the client's files is on this node.
+        self.locate: Callable[[str], str] = str
 
     def learn(self, forget: bool, blobs: dict[int, bytes], bundles: dict[int, WireBundle]) -> None:
         if forget:
@@ -49,7 +52,7 @@ class Namespace:
     def excerpt(self, bundle_ids: Iterable[int]) -> tuple[dict[int, bytes], dict[int, WireBundle]]:
         """What another process has to learn, in order to apply those bundles."""
         bundles = {id: self._bundles[id] for id in bundle_ids if id in self._bundles}
-        used = {id for function_id, named, _ in bundles.values() for id in (function_id, *dict(named))}
+        used = {id for function_id, named, _ in bundles.values() for id in (function_id, *(one[0] for one in named))}
         return {id: self._blobs[id] for id in used - {ABSENT}}, bundles
 
     def function(self, bundle_id: int) -> Callable[..., Any]:
@@ -60,7 +63,7 @@ class Namespace:
         function_id, definitions, copied = self._bundles[bundle_id]
         self._last, self.bundle_id = (ABSENT, None), bundle_id
         # The list keeps those that have no name, until the ones that borrow from them are loaded.
-        _held = [self._apply(definition_id, name) for definition_id, name in definitions]
+        _held = [self._apply(*definition) for definition in definitions]
         function = self._functions.get(function_id) or self._load(function_id, "the function").exports[0]
         if not copied:
             self._last = bundle_id, function
@@ -72,9 +75,9 @@ class Namespace:
     def apply_optional(self, bundle_id: int) -> None:
         """Whatever fails here fails again for a call that needs it."""
         held = []
-        for definition_id, name in self._bundles[bundle_id][1]:
+        for definition in self._bundles[bundle_id][1]:
             with contextlib.suppress(Exception):
-                held.append(self._apply(definition_id, name))
+                held.append(self._apply(*definition))
 
     def apply_prelude(self, bundle_id: int) -> None:
         """A prelude's function is no function: unpickling it imports modules."""
@@ -82,7 +85,7 @@ class Namespace:
             pickle.loads(self._blobs[self._bundles[bundle_id][0]])
         self.apply_optional(bundle_id)
 
-    def _apply(self, definition_id: int, name: str) -> Loaded:
+    def _apply(self, definition_id: int, name: str, first_id: int = ABSENT) -> Loaded:
         # A global is set only when the client's value changes, so what an initializer or an earlier
         # call has put there stays, as it does in a forked worker.
         last = self.applied.get(name)
@@ -91,15 +94,26 @@ class Namespace:
         if definition_id == ABSENT:
             loaded = Loaded(ABSENT)
         else:
-            what = f"the global {name!r}" if name.isidentifier() else "an object that the script's globals use"
-            loaded = self._loaded.get(definition_id) or self._load(definition_id, what)
-            self._loaded[definition_id] = loaded
+            loaded = self._loaded.get(definition_id) or self._load_global(definition_id, name, first_id, last)
         is_set = name in self._globals and type(self._globals[name]) is not Unsent
         is_own = last is None and is_set and not name.startswith("__")
         if name.isidentifier() and not is_own:
             self._globals.update({name: loaded.exports[0]}) if loaded.exports else self._globals.pop(name, None)
+        if name == "__file__" and loaded.exports:
+            self._globals[name] = self.locate(loaded.exports[0])
         if name:
             self.applied[name] = loaded
+        return loaded
+
+    def _load_global(self, definition_id: int, name: str, first_id: int, last: Loaded | None) -> Loaded:
+        is_same_object = last is not None and first_id != ABSENT and last.first_id == first_id
+        # Before loading, which refills a class or a module's object in place.
+        workers = kept_state.entries(last.exports[0]) if last and is_same_object else None
+        what = f"the global {name!r}" if name.isidentifier() else "an object that the script's globals use"
+        loaded = self._loaded[definition_id] = self._load(definition_id, what)
+        loaded.first_id, loaded.summaries = first_id or definition_id, kept_state.summarise(loaded.exports[0])
+        if last and workers and last.summaries is not None and loaded.summaries is not None:
+            kept_state.keep(workers, last.summaries, loaded.exports[0], loaded.summaries)
         return loaded
 
     def _load(self, definition_id: int, what: str) -> Loaded:

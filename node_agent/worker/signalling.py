@@ -2,7 +2,8 @@
 
 That is the command's process group, with two exceptions. A training launcher's workers get the signal in its place:
 it would die of USR1 and take their store and pipes with it, or pass TERM on and kill them before the grace is over.
-A DataLoader's helpers get none, since their death raises in the rank that is saving.
+A DataLoader's helpers get none, nor does a filter such as `tee` that the command prints into, since their death
+raises in the rank that is saving.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from node_agent.worker import tree
 # The names that PyTorch gives its processes. Any program that embeds torchrun has the first.
 _ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_worker", b"torch_shm_manag"
 _RESOURCE_TRACKER, _FORK_SERVER = b"from multiprocessing.resource_tracker ", b"from multiprocessing.forkserver "
+_FILTERS = frozenset(b"tee cat grep sed awk gawk mawk tr ts gzip logger".split())
 # A launcher whose workers have ended exits, unless it restarts them or waits for another node's.
 _LAUNCHER_EXITS_WITHIN_S = 2.0
 _LIST_EVERY_S = 0.25
@@ -171,7 +173,17 @@ def _helpers(processes: dict[int, _Process]) -> set[int]:
         is_fork_server = _runs(process, _FORK_SERVER) and not process.is_fork
         if is_fork_server or _runs(process, _RESOURCE_TRACKER) or process.name == _SHARED_MEMORY_MANAGER:
             helpers.add(process.pid)
-    return helpers | loading
+    filters = [process.pid for process in processes.values() if process.name in _FILTERS]
+    written = {_pipe(pid, fd) for pid in processes for fd in (1, 2)} - {""} if filters else set()
+    return helpers | loading | {pid for pid in filters if _pipe(pid, 0) in written}
+
+
+def _pipe(pid: int, fd: int) -> str:
+    """Both ends have the same name. Empty if it is no pipe."""
+    with contextlib.suppress(OSError):
+        if (name := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("pipe:"):
+            return name
+    return ""
 
 
 def _runs(process: _Process, source: bytes) -> bool:

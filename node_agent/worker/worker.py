@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from lease_core import limits
-from lease_core.calls.context import Context, PolledEvent, running
+from lease_core.calls.context import Context, PolledEvent, context, running
 from lease_core.calls.notes import with_note
 from lease_core.calls.outcomes import pack_exception
 from lease_core.calls.pickling import ResultPickler, is_plain
@@ -56,10 +56,8 @@ class Worker:
             if count:
                 self._run_batch(first, self._open_batch())
 
-    def release(self) -> None:
-        """Lets go of the user's objects, so that the interpreter finalises them as it exits."""
-        self._namespace.applied.clear()
-        self._namespace.forget_functions()
+    def prepare_exit(self) -> None:
+        """What the client sent stays referenced, as a copy's `__del__` could remove what the original still uses."""
 
     def _open_batch(self) -> list[WireCall]:
         news, calls = pickle.loads(b"".join(self._pieces))
@@ -124,6 +122,10 @@ class Worker:
     def _pack(self, error: BaseException, known: Container[str]) -> bytes:
         if self._is_fork:
             exit_now(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+        if type(error) is ModuleNotFoundError:
+            with_note(
+                error, f"Raised on {context().node}. Install the package there, or ship your own files with `workdir`."
+            )
         return pack_exception(error, known)
 
     def _send(self, record: bytes, from_page: bool) -> None:

@@ -7,6 +7,7 @@ import pickle
 import sys
 import time
 from collections.abc import Iterable
+from functools import partial
 
 from lease_core.blobs.mapped import open_blob
 from lease_core.calls.context import running
@@ -68,6 +69,7 @@ class WorkerSetup:
             self._cwd = os.path.join(running.scratch, "workdir")
             with open_blob(setup.workdir) as archive:
                 unpack(archive, self._cwd)
+            self._namespace.locate = partial(_in_copy, setup.workdir_path, self._cwd)
         try:
             os.chdir(self._cwd)
         except OSError as error:
@@ -84,6 +86,12 @@ class WorkerSetup:
             function = self._namespace.function(bundle_id)
             args, kwargs = load(arguments, "the initializer's arguments")
             function(*args, **kwargs)
+
+
+def _in_copy(workdir: str, copy: str, path: str) -> str:
+    """The client's own file, if the node has it: what is written beside the copy's is deleted with the worker."""
+    is_uploaded = bool(workdir) and path.startswith(f"{workdir}/")
+    return copy + path.removeprefix(workdir) if is_uploaded and not os.path.exists(path) else path
 
 
 def _inherit(inherited: Inherited) -> None:

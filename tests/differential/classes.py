@@ -286,6 +286,64 @@ INGREDIENTS = [
         {"money, Money(1)": ("penny", "abab", False, 9, 2), "refuse": "raised Money.Error('no'), the script's own"},
     ),
     Ingredient(
+        "instances that their own methods would spoil",
+        """
+        import argparse, collections
+        class Only:
+            _instance = None
+            def __new__(cls):
+                cls._instance = cls._instance or super().__new__(cls)
+                return cls._instance
+        class Dotted(dict):
+            def __init__(self):
+                self.__dict__ = self
+        class Doubling(collections.OrderedDict):
+            def __init__(self, factor):
+                self.factor = factor
+            def __setitem__(self, key, value):
+                super().__setitem__(key, self.factor * value)
+        class Wrapping:
+            def __init__(self, inner):
+                self.inner = inner
+            def __getattr__(self, name):
+                return getattr(self.inner, name)
+        class Metres(float):
+            def __new__(cls, feet, inches):
+                return super().__new__(cls, feet + inches)
+        class Town:
+            def __init__(self, name):
+                self.name, self.roads = name, set()
+            def __hash__(self):
+                return hash(self.name)
+        only, dotted, doubling, wrapping, height = Only(), Dotted(), Doubling(2), Wrapping("a"), Metres(1, 2)
+        north, south = Town("north"), Town("south")
+        doubling["k"] = 1
+        north.roads.add(south), south.roads.add(north)
+        flags_parser = argparse.ArgumentParser()
+        def unspoiled():
+            dotted.x = 1
+            plain = dotted["x"], dict(doubling), wrapping.upper(), height + 0, north in south.roads
+            return Only() is only, *plain, vars(flags_parser.parse_args([]))
+        """,
+        {"unspoiled": (True, 1, {"k": 2}, "A", 3.0, True, {})},
+    ),
+    Ingredient(
+        "a reducer from copyreg, and a cached function's attribute",
+        """
+        import copyreg, functools
+        class Handle:
+            def __init__(self, origin):
+                self.origin = origin
+        copyreg.pickle(Handle, lambda handle: (Handle, ("reduced",)))
+        Handle.__repr__ = lambda handle: repr(handle.origin)
+        @functools.cache
+        def make_handle():
+            return Handle(make_handle.origin)
+        make_handle.origin = "made"
+        """,
+        {"make_handle": "reduced"},
+    ),
+    Ingredient(
         "a result leaves the client's class alone",
         """
         made_here = []

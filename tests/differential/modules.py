@@ -84,14 +84,17 @@ INGREDIENTS = [
             knobs.LEVELS["bass"] = 2
             knobs.PLAYED.append("intro")
             knobs.voice = shout
+            knobs.Band.size = 4
         turn_knobs()
         """,
-        {"knobs.play": (11, {"bass": 2}, ["intro"], "LA")},
+        {"knobs.play": (11, {"bass": 2}, ["intro"], "LA", 4)},
         files={
             "knobs.py": """
             VOLUME, LEVELS, PLAYED, voice = 1, {}, [], str
+            class Band:
+                size = 1
             def play():
-                return VOLUME, LEVELS, PLAYED, voice("la")
+                return VOLUME, LEVELS, PLAYED, voice("la"), Band.size
             """
         },
     ),

@@ -58,7 +58,13 @@ INGREDIENTS = [
         import logging
         logging.basicConfig(filename="log.out", level=logging.INFO, format="%(levelname)s %(name)s %(message)s")
         logging.getLogger("chatty").setLevel(logging.ERROR)
+        logging.addLevelName(25, "NOTICE")
+        def hide_passwords(record):
+            record.args = tuple("***" if arg == "hunter2" else arg for arg in record.args)
+            return True
+        logging.getLogger("app").addFilter(hide_passwords)
         def log_things():
+            logging.getLogger("app").log(25, "%s has %r", "ann", "hunter2")
             logging.debug("hidden")
             logging.info("%d%%", 100)
             logging.getLogger("chatty.part").warning("hidden")

@@ -38,7 +38,10 @@ def test_each_ingredient_gives_the_right_values(everything, ingredient):
 
 def test_the_right_things_are_printed_logged_and_written(everything):
     assert [line for line in everything["out"] if " -> " not in line] == ["é" * 50_000, "from C"]
-    assert (everything["log.out"], everything["ledger.out"]) == ("INFO root 100%\nERROR app ünïcode\n", "row")
+    assert (everything["log.out"], everything["ledger.out"]) == (
+        "NOTICE app ann has '***'\nINFO root 100%\nERROR app ünïcode\n",
+        "row",
+    )
 
 
 def test_no_two_ingredients_define_one_name():

@@ -88,6 +88,76 @@ def test_a_class_that_the_client_changes_keeps_its_instances_and_gains_subclasse
     assert script(source, env=cluster.env).output() == ["1 True [] []", "2 True [] []", "2 True ['Late'] ['Late']"]
 
 
+def test_what_an_initializer_set_stays_when_the_client_changes_another_entry(script, cluster):
+    source = """
+        import leaselet
+        state = {"model": None, "done": 0, "seen": []}
+        class Job:
+            made, database = 0, None
+        def start():
+            state["model"], state["added"], Job.database = "loaded", 1, "connected"
+            state["seen"].append("start")
+        pool = leaselet.Executor(1, initializer=start)
+        for change in "pass;state['done'] += 1;Job.made += 1;state['model'] = 'sent';state = dict(state)".split(";"):
+            exec(change)
+            print(*pool.submit(lambda: (*state.values(), Job.made, Job.database)).result())
+        state = {"done": 0}
+        print(pool.submit(lambda: state).result())
+    """
+    assert script(source, env=cluster.env).output() == [
+        "loaded 0 ['start'] 1 0 connected",
+        "loaded 1 ['start'] 1 0 connected",
+        "loaded 1 ['start'] 1 1 connected",
+        *["sent 1 ['start'] 1 1 connected"] * 2,
+        "{'done': 0}",
+    ]
+
+
+def test_a_module_that_differs_on_the_node_is_replaced_by_the_clients_with_a_warning(script, cluster, tmp_path):
+    source = f"""{EDIT}
+    edit("helper", "def word(): return 'imported'")
+    import helper
+    pool = leaselet.Executor(max_tasks_per_child=1)
+    print(pool.submit(helper.word).result())
+    edit("helper", "def word(): return 'edited'")
+    print(pool.submit(helper.word).result())
+    """
+    program = script(source, env=cluster.env).finish()
+    assert program.out.split() == ["imported"] * 2 and f"{tmp_path}/helper.py differs on node-" in program.err
+
+
+def test_a_node_without_the_scripts_folder_finds_its_file_in_the_workdir(script, cluster, tmp_path):
+    source = """
+        import os, pathlib, shutil, sys, leaselet
+        __file__ = f"{sys.argv[1]}/script.py"
+        os.mkdir(sys.argv[1]), pathlib.Path(__file__).write_text("text")
+        pool = leaselet.Executor(workdir=sys.argv[1])
+        shutil.rmtree(sys.argv[1])
+        print(pool.submit(lambda: pathlib.Path(__file__).read_text()).result())
+    """
+    assert script(source, tmp_path / "project", env=cluster.env).output() == ["text"]
+
+
+def test_no_worker_cleans_up_what_the_script_or_a_moved_actor_still_uses(script, start, tmp_path):
+    source = """
+        import os, sys, tempfile, leaselet
+        class Scratch:
+            def __init__(self):
+                self.path = tempfile.mkdtemp(dir=sys.argv[1])
+            def __del__(self, remove=os.rmdir):
+                remove(self.path)
+            def exists(self):
+                return os.path.isdir(self.path)
+        scratch, client = Scratch(), leaselet.connect()
+        with client.executor() as pool:
+            pool.submit(lambda: scratch.exists()).result()
+        actor = client.actor(Scratch, prefer_node="node-1")
+        actor.exists().result(), client.drain("node-1")
+        print(scratch.exists(), actor.exists().result())
+    """
+    assert script(source, tmp_path, env=start(2, cpus=1).env).output() == ["True True"]
+
+
 def test_each_worker_draws_its_own_numbers(script, cluster):
     source = """
         import random, leaselet, numpy
@@ -202,6 +272,9 @@ CANNOT_TRAVEL = {
     "open('/dev/null', 'w')": ("shared.write('')", "in an initializer"),
     "numpy.memmap(sys.argv[1], mode='w+', shape=2)": ("shared.fill(1)", "open its file in the call"),
     "numpy.frombuffer(mmap.mmap(-1, 8))": ("shared.fill(1)", "Copy it and return the result"),
+    "numpy.frombuffer(multiprocessing.RawArray('d', 2))[:1]": ("shared.fill(1)", "Copy it and return the result"),
+    "open(sys.argv[1] + '.txt', 'w+')": ("print(shared.read(), file=shared)", "open the file in the call"),
+    "0": ("__import__('not_installed')", "Raised on node-"),
     "1": ("eval('shared')", "a line with just `shared`"),
     "2": ("globals()['shared'] + 1", "a line with just `shared`"),
     "3": ("globals().get('sha' + 'red')", "a line with just `shared`"),

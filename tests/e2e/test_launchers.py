@@ -124,6 +124,14 @@ def test_a_data_loaders_helpers_outlive_the_signal(launch, tmp_path, method, nam
     assert finish(job, tmp_path) == [f"a SIG{name}", "a saved"]
 
 
+@either_signal
+def test_a_filter_that_the_command_prints_into_outlives_the_signal(launch, tmp_path, name):
+    job, _ = launch("sh -c 'python worker.py a 2>&1 | tee log'", 1, signal=name)
+    job.cancel()
+    wait_for(lambda: events(job))
+    assert finish(job, tmp_path) == [f"a SIG{name}", "a saved"]
+
+
 def test_helpers_that_a_dead_rank_leaves_do_not_hold_the_job_for_its_grace(launch):
     job, _ = launch("python worker.py a", 1, signal="USR2")
     job.cancel()

@@ -185,10 +185,10 @@ def hang_at_exit(path):
     return os.getpid()
 
 
-def test_an_exit_handler_that_hangs_is_killed(client, tmp_path):
+def test_an_exit_handler_that_hangs_is_killed(client, tmp_path, capsys):
     with client.executor(1) as pool:
         pid = pool.submit(hang_at_exit, tmp_path / "began").result()
-    assert (tmp_path / "began").exists()
+    assert (tmp_path / "began").exists() and "had not ended in time" in capsys.readouterr().err
     wait_for(lambda: not is_alive(pid))
 
 
