@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Container, Coroutine
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from lease_core import limits
 from lease_core.blobs import content
@@ -38,11 +38,15 @@ class ActorWorker(Worker):
     _is_saved = False
     _sending = threading.Lock()
 
-    def prepare_exit(self) -> None:
+    def exit(self) -> NoReturn:
         if self._is_saved:
             # It lives on elsewhere, and may still need what its handlers would clean up.
             exit_now(0)
+        super().exit()
+
+    def _release_objects(self) -> None:
         self._instance = None
+        super()._release_objects()
 
     def _run_batch(self, first: int, calls: list[Any]) -> None:
         self._is_saved = False

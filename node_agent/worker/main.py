@@ -1,7 +1,6 @@
 """Turns a fork of the template into a worker, with the environment of its first lease."""
 
 import contextlib
-import ctypes
 import json
 import os
 import sys
@@ -39,10 +38,7 @@ def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
     worker.bind(binding)
     with contextlib.suppress(ConnectionError):
         worker.serve()
-    worker.prepare_exit()
-    # A whole exit, with handlers and finalisers. SystemExit would unwind through the shim's and the template's code.
-    ctypes.pythonapi.Py_Exit(0)
-    raise AssertionError("Py_Exit returned")
+    worker.exit()
 
 
 def _first_binding(data: int) -> frames.Binding:

@@ -23,9 +23,8 @@ class Namespace:
     def __init__(self) -> None:
         # Kept, since this very code may be running in it.
         self._own_main = sys.modules["__main__"]
-        # The exiting interpreter clears a module's globals only if the module is still alive.
-        self._main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
-        self._globals = vars(self._main)
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
+        self._globals = vars(sys.modules["__main__"])
         self._globals["__builtins__"] = builtins
         # The definition that each global last got from the client.
         self.applied: dict[str, Loaded] = {}
@@ -48,6 +47,13 @@ class Namespace:
     def forget_functions(self) -> None:
         """After a reload, the same pickle names another function."""
         self._functions, self._last = {}, (ABSENT, None)
+
+    def release_own_globals(self) -> None:
+        """What the client sent stays, as a copy's `__del__` could remove what the original still uses."""
+        for name in reversed(list(self._globals)):
+            sent = self.applied[name].exports[:1] if name in self.applied else ()
+            if not name.startswith("__") and not (sent and sent[0] is self._globals.get(name)):
+                self._globals[name] = None
 
     def excerpt(self, bundle_ids: Iterable[int]) -> tuple[dict[int, bytes], dict[int, WireBundle]]:
         """What another process has to learn, in order to apply those bundles."""

@@ -5,7 +5,7 @@ import os
 import pickle
 from collections.abc import Container
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from lease_core import limits
 from lease_core.calls.context import Context, PolledEvent, context, running
@@ -14,6 +14,7 @@ from lease_core.calls.outcomes import pack_exception
 from lease_core.calls.pickling import ResultPickler, is_plain
 from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SETUP_FAILED, VALUE, WireCall
 from node_agent.worker import frames, stdio
+from node_agent.worker.exiting import exit_with_handlers
 from node_agent.worker.namespace import Namespace, load
 from node_agent.worker.page import CAPACITY_BYTES, Page
 from node_agent.worker.stdio import exit_now, write_all
@@ -56,8 +57,11 @@ class Worker:
             if count:
                 self._run_batch(first, self._open_batch())
 
-    def prepare_exit(self) -> None:
-        """What the client sent stays referenced, as a copy's `__del__` could remove what the original still uses."""
+    def exit(self) -> NoReturn:
+        exit_with_handlers(self._release_objects)
+
+    def _release_objects(self) -> None:
+        self._namespace.release_own_globals()
 
     def _open_batch(self) -> list[WireCall]:
         news, calls = pickle.loads(b"".join(self._pieces))

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import gzip
 import io
 import logging
 import os
@@ -173,11 +174,14 @@ def test_shutdown_waits_for_exit_handlers_and_open_files_are_flushed(client, tmp
         sys.modules["__main__"].rows = open(tmp_path / "rows", "w")  # noqa: SIM115
         sys.modules["__main__"].rows.write("buffered")
         atexit.register(lambda: (time.sleep(0.2), print("goodbye")))
+        gzip.left_open = gzip.open(tmp_path / "rows.gz", "wt")  # noqa: SIM115
+        gzip.left_open.write("packed")
 
     for options in ({}, {"gpus": 1}, {"max_tasks_per_child": 1}):
         with client.executor(1, **options) as pool:
             pool.submit(leave_things_open).result()
         assert ((tmp_path / "rows").read_text(), capsys.readouterr().out) == ("buffered", "goodbye\n")
+        assert gzip.decompress((tmp_path / "rows.gz").read_bytes()) == b"packed"
 
 
 def hang_at_exit(path):
