@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pickle
 import secrets
@@ -21,7 +22,7 @@ from lease_core.calls.context import running
 from lease_core.calls.module_watcher import watcher
 from lease_core.calls.pickling import ResultPickler, noting_references
 from lease_core.calls.wire import PROTOCOL, Bundle, Definition
-from lease_core.errors import ActorLost
+from lease_core.errors import ActorLost, NotFound
 from lease_core.leases import LeaseKind
 from lease_core.names import check_name, unknown
 from lease_core.quantities import check_count
@@ -192,7 +193,7 @@ def create(
         bundle, arguments = catalog.pack(catalog.bundle(kind), tuple(map(by_value, args)), named)
     references += [value for value in (*args, *kwargs.values()) if isinstance(value, Ref)]
     news = Knowledge().news([prelude, bundle] if prelude else [bundle], _inputs.setup_for(session, options, prelude))
-    recipe = store(session, of_pickle([pickle.dumps((news, bundle.id, arguments), PROTOCOL)], []))
+    recipe = of_pickle([pickle.dumps((news, bundle.id, arguments), PROTOCOL)], [])
     actor_id = f"actor-{secrets.token_hex(6)}"
     request = replace(options.request_for(session, ""), id=actor_id)
     request = replace(request, parent="") if name else request
@@ -202,10 +203,22 @@ def create(
     spec = ActorSpec(
         actor_id, name, kind.__name__, methods, request, recipe.id, tuple(with_inner(references)), options.env, restarts
     )
-    control.ask(m.CreateActor(spec))
+    _register(session, control, spec, recipe)
     label = _label(actor_id, name, kind.__name__)
     _channel(session, actor_id, label, {d.name for d in bundle.globals if d.blob}, owns=not name)
     return ActorHandle(actor_id, label, methods, session.cluster, session)
+
+
+def _register(session: Session, control: Control, spec: ActorSpec, recipe: Content) -> None:
+    if recipe.id == session.last_recipe:
+        # Actors of one kind come in numbers, so the head most likely has it still.
+        with contextlib.suppress(NotFound):
+            control.ask(m.CreateActor(spec))
+            return
+    # The reference keeps it at the head until the actor does.
+    _reference = store(session, recipe)
+    control.ask(m.CreateActor(spec))
+    session.last_recipe = recipe.id
 
 
 def _label(actor_id: str, name: str, class_name: str) -> str:

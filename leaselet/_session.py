@@ -65,6 +65,8 @@ class Session:
         self.transfers = Transfers(self.security)
         # The way to each actor that has been called from here, by its id.
         self.actors: dict[str, Any] = {}
+        # The blob from which the last actor was made here.
+        self.last_recipe = ""
         # The Client that it belongs to, if any, and while that lives.
         self.client: Callable[[], object] = lambda: None
         self._lock = threading.Lock()

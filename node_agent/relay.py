@@ -62,6 +62,7 @@ class Relay:
         self._socket = FramedSocket(data, self._on_frame)
         self._printed = Printed(stdout, stderr, self._on_output, records=records)
         self.crash_report = CrashReport()
+        self.on_next_result: Callable[[], None] | None = None
         self._tenancy: _Tenancy | None = None
         self._leases = 0
         self._collector: asyncio.TimerHandle | None = None
@@ -169,6 +170,9 @@ class Relay:
             is_piece = kind == frames.PIECE
             self._printed.catch_up()
             self._send(Results(tenancy.lease_id, payload, is_piece, is_piece and count > 0))
+            if self.on_next_result:
+                self._loop.call_soon(self.on_next_result)
+                self.on_next_result = None
             tenancy.unanswered -= count
             if tenancy.is_halted and not tenancy.unanswered:
                 self._report_halted(tenancy)

@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 
 from cluster_mgr.service.outbox import Outbox
@@ -28,9 +29,21 @@ from node_agent.warden import Warden
 from node_agent.worker import page
 from node_agent.worker.frames import Binding, describe
 
+_SPARE_S = 5.0
+
 
 def thread_limits(request: LeaseRequest) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(request.shape.demand.cpus / UNIT))))
+
+
+@dataclass(slots=True, eq=False)
+class _Process:
+    upcalls: socket.socket
+    # Empty while it is a spare, of which the local manager knows nothing.
+    worker: str = ""
+    is_ready: bool = False
+    tree: Tree = field(init=False)
+    relay: Relay = field(init=False)
 
 
 class Workers:
@@ -47,13 +60,20 @@ class Workers:
         self._trees: dict[str, Tree] = {}
         self.relays: dict[str, Relay] = {}
         self.by_lease: dict[str, Relay] = {}
+        self._spare: _Process | None = None
 
     def start(self, worker: str) -> None:
+        loop = asyncio.get_running_loop()
         try:
-            self._spawn(worker)
+            process, self._spare = self._spare or self._spawn(), None
         except Exception as error:
-            detail = f"could not be set up: {describe(error)}"
-            asyncio.get_running_loop().call_soon(self._report_exit, worker, EndCause.CRASHED, detail, 0)
+            loop.call_soon(self._report_exit, worker, EndCause.CRASHED, f"could not be set up: {describe(error)}", 0)
+            return
+        process.worker = worker
+        self._trees[worker], self.relays[worker], self._upcalls[worker] = process.tree, process.relay, process.upcalls
+        loop.add_reader(process.upcalls.fileno(), self._on_upcall, worker)
+        if process.is_ready:
+            loop.call_soon(self._on_ready, process)
 
     def stop(self, order: StopWorker) -> None:
         if (tree := self._trees.get(order.worker)) is None:
@@ -76,6 +96,22 @@ class Workers:
         self.by_lease.pop(relay.lease_id, None)
         self.by_lease[order.request.id] = relay
         relay.attach(order.request.id, outbox, partial(self._bind, order))
+        if order.request.kind is LeaseKind.ACTOR:
+            # Not now, when it would slow this actor's own start.
+            relay.on_next_result = self._fork_spare
+
+    def _fork_spare(self) -> None:
+        """An actor leaves no warm worker behind, and actors tend to come in numbers."""
+        if self._spare is None:
+            # A failure will show when a lease needs a worker.
+            with contextlib.suppress(Exception):
+                self._spare = self._spawn()
+                asyncio.get_running_loop().call_later(_SPARE_S, self._drop_spare, self._spare)
+
+    def _drop_spare(self, process: _Process) -> None:
+        if self._spare is process:
+            self._spare = None
+            process.tree.kill()
 
     def _bind(self, order: AttachWorker, base: int) -> Binding:
         spec, request = self._node.spec, order.request
@@ -131,28 +167,32 @@ class Workers:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpu_ids)
         return env
 
-    def _spawn(self, worker: str) -> None:
-        node = self._node
+    def _on_ready(self, process: _Process) -> None:
+        process.is_ready = True
+        if process.worker:
+            self._apply(self._node.on_worker_started(process.worker, time.monotonic()))
 
-        def on_ready() -> None:
-            self._apply(node.on_worker_started(worker, time.monotonic()))
+    def _on_halted(self, process: _Process, busy: bool, used: bool) -> None:
+        self._apply(self._node.on_calls_halted(process.worker, busy, used, time.monotonic()))
 
-        def on_halted(busy: bool, used: bool) -> None:
-            self._apply(node.on_calls_halted(worker, busy, used, time.monotonic()))
+    def _on_gone(self, process: _Process, tree: Tree) -> None:
+        worker, relay = process.worker, process.relay
+        asyncio.get_running_loop().remove_reader(process.upcalls.fileno())
+        process.upcalls.close()
+        if not worker:
+            self._drop_spare(process)
+            relay.close()
+            return
+        del self._trees[worker], self._upcalls[worker], self.relays[worker]
+        self._cache.clear_scratch(worker)
+        if self.by_lease.get(relay.lease_id) is relay:
+            del self.by_lease[relay.lease_id]
+        last_started = relay.close()
+        cause, detail = self.warden.judge(worker, relay.lease_id, tree)
+        detail = relay.crash_report.explain(detail) if cause is EndCause.CRASHED else detail
+        self._report_exit(worker, cause, detail, last_started)
 
-        def on_gone(tree: Tree) -> None:
-            del self._trees[worker]
-            asyncio.get_running_loop().remove_reader(self._upcalls[worker].fileno())
-            self._upcalls.pop(worker).close()
-            self._cache.clear_scratch(worker)
-            relay = self.relays.pop(worker)
-            if self.by_lease.get(relay.lease_id) is relay:
-                del self.by_lease[relay.lease_id]
-            last_started = relay.close()
-            cause, detail = self.warden.judge(worker, relay.lease_id, tree)
-            detail = relay.crash_report.explain(detail) if cause is EndCause.CRASHED else detail
-            self._report_exit(worker, cause, detail, last_started)
-
+    def _spawn(self) -> _Process:
         with ExitStack() as on_failure, ExitStack() as ours:
 
             def pair(*fds: int) -> tuple[int, ...]:
@@ -171,15 +211,15 @@ class Workers:
             )
             mapped = page.Page(shared)
             ours.pop_all()
-            relay = Relay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
-            on_failure.callback(relay.close)
-            self._trees[worker] = self._spawner.spawn(
-                [their_data, their_shared, upcalls_fd, their_records, their_stdout, their_stderr], on_gone
-            )
+            process = _Process(upcalls)
+            on_ready, on_halted = partial(self._on_ready, process), partial(self._on_halted, process)
+            process.relay = Relay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
+            on_failure.callback(process.relay.close)
+            theirs = [their_data, their_shared, upcalls_fd, their_records, their_stdout, their_stderr]
+            process.tree = self._spawner.spawn(theirs, partial(self._on_gone, process))
             on_failure.pop_all()
-        self.relays[worker], self._upcalls[worker] = relay, upcalls
         upcalls.setblocking(False)
-        asyncio.get_running_loop().add_reader(upcalls.fileno(), self._on_upcall, worker)
+        return process
 
     def _report_exit(self, worker: str, cause: EndCause, detail: str, last_started: int) -> None:
         self._apply(self._node.on_worker_exited(worker, detail, last_started, cause, time.monotonic()))

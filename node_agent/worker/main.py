@@ -23,6 +23,7 @@ _HANDOVER = "_LEASELET_BINDING"
 def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
     tree.set_name("leaselet-worker")
     stdio.prepare()
+    log_forwarding.install(records)
     if _HANDOVER in os.environ:
         binding = frames.Binding(*json.loads(os.environ.pop(_HANDOVER)))
     else:
@@ -31,7 +32,6 @@ def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
         _apply_environment(binding, (data, page, upcalls, records))
     for fd in (data, page, upcalls, records):
         os.set_inheritable(fd, False)
-    log_forwarding.install(records)
     asking = Upcalls(upcalls)
     running.fetch, running.count_blocked = asking.fetch, asking.count_blocked
     worker = (ActorWorker if binding.is_actor else Worker)(data, page)

@@ -263,3 +263,12 @@ async def test_actors_references_and_futures_from_asyncio(cluster):
         assert await pool.submit(pow, counter.add(), 2) == 49
         assert await pool.submit(lambda handle: handle.add().result(), counter) == 8
         await client.stop_actor(counter)
+
+
+def test_a_recipe_that_the_head_has_since_freed_is_sent_again(start, tmp_path):
+    client = start(cpus=1, state_dir=tmp_path / "state").client()
+    for _ in range(2):
+        items = client.actor(list, ([1, 2],))
+        assert items.pop().result() == 2
+        client.stop_actor(items)
+        wait_for(lambda: not list((tmp_path / "state").rglob(client._session.last_recipe)))

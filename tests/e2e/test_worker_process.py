@@ -256,7 +256,7 @@ async def test_nor_does_asyncios(cluster):
         "os.fork",
         "node_agent.worker.tree.close_all_but",
         "node_agent.worker.stdio.prepare",
-        "node_agent.worker.log_forwarding.install",
+        "node_agent.worker.worker_setup.set_environment",
     ],
     ids=["in the agent", "in the template", "in the shim", "in the worker", "once it is bound"],
 )
