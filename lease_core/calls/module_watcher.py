@@ -56,25 +56,27 @@ class ModuleWatcher:
         self._seen: set[str] = set()
         # The user's own modules, and any other that has been reloaded.
         self._watched: dict[str, _Loaded] = {}
-        self._counts = 0, 0
+        # A notebook's cells so far. IPython's autoreload acts between them.
+        self._cells: Sequence[str] = ()
+        self._module_count = self._cell_count = 0
         self._snapshot_room_bytes = limits.MAX_SNAPSHOT_BYTES
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if target is not None:
             self._watched.setdefault(name, _Loaded())
         if name in self._watched:
-            self._counts = 0, 0
+            self._module_count = 0
 
     def refresh(self) -> None:
         """Cheap enough for every call."""
-        # autoreload acts between a notebook's cells, which `_ih` lists.
-        counts = len(sys.modules), len(modules.main_globals().get("_ih", ()))
-        if counts != self._counts:
+        if len(sys.modules) != self._module_count or len(self._cells) != self._cell_count:
             with self._lock:
+                self._cells = modules.main_globals().get("_ih", ())
+                counts = len(sys.modules), len(self._cells)
                 self._add_new_modules()
                 self._check(self._watched)
                 self._on_change()
-                self._counts = counts
+                self._module_count, self._cell_count = counts
 
     def check_sources(self) -> None:
         """A module can be loaded from its path again, and no import tells of that."""
