@@ -227,10 +227,10 @@ class LocalLeaseManager:
     # Warm workers
 
     def retire_workers(self, holder: str) -> list[Effect]:
-        return self._workers.stop_idle(holder) if holder else []
+        return self._workers.retire(holder) if holder else []
 
     def is_retiring(self, holder: str) -> bool:
-        return bool(holder) and self._workers.has_exiting(holder)
+        return self._workers.has_retired(holder)
 
     def keep_workers(self, keep: bool, kill_at: Instant | None = None) -> list[Effect]:
         """`kill_at` is a drain's deadline."""

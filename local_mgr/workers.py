@@ -20,6 +20,8 @@ class _Worker:
     holder: str = _FRESH
     # Set once it has been told to stop.
     kill_at: Instant | None = None
+    # Its holder has shut down.
+    is_retired: bool = False
 
 
 class WorkerPool:
@@ -67,6 +69,8 @@ class WorkerPool:
         record.lease = None
         if used:
             record.holder = lease.request.account.holder
+        if record.is_retired:
+            return self.stop(lease.worker)
         self._idle_since[lease.worker] = now
         self._idle_by_holder.setdefault(record.holder, {})[lease.worker] = None
         fresh = self._idle_by_holder.get(_FRESH, {})
@@ -105,12 +109,17 @@ class WorkerPool:
         self._deadline = math.inf if kill_at is None else kill_at
         return [effect for worker in self._workers for effect in self.hasten(worker, self._deadline)]
 
-    def has_exiting(self, holder: str) -> bool:
-        return any(record.holder == holder and record.kill_at is not None for record in self._workers.values())
+    def retire(self, holder: str) -> list[Effect]:
+        """One of its workers may serve a lease whose cancellation, which comes by another link, is still on its way."""
+        for record in self._workers.values():
+            record.is_retired |= record.holder == holder
+        return [effect for worker in list(self._idle_by_holder.get(holder, {})) for effect in self.stop(worker)]
 
-    def stop_idle(self, holder: str | None = None) -> list[Effect]:
-        idle = self._idle_since if holder is None else self._idle_by_holder.get(holder, {})
-        return [effect for worker in list(idle) for effect in self.stop(worker)]
+    def has_retired(self, holder: str) -> bool:
+        return any(record.holder == holder and record.is_retired for record in self._workers.values())
+
+    def stop_idle(self) -> list[Effect]:
+        return [effect for worker in list(self._idle_since) for effect in self.stop(worker)]
 
     def stop_stale(self, now: Instant) -> list[Effect]:
         effects: list[Effect] = []

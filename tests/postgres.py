@@ -32,8 +32,13 @@ class Postgres(contextlib.ExitStack):
 
     def start(self):
         host, port = self._address.split(":")
-        settings = f"-c listen_addresses={host} -c port={port} -c unix_socket_directories="
-        self._run("pg_ctl", "start", "--wait", "--log", f"{self._folder}/log", "--options", settings)
+        # With fsync, a start after a crash syncs the whole folder, behind whatever other tests are writing.
+        settings = f"-c listen_addresses={host} -c port={port} -c unix_socket_directories= -c fsync=off"
+        try:
+            self._run("pg_ctl", "start", "--wait", "--log", f"{self._folder}/log", "--options", settings)
+        except subprocess.CalledProcessError as error:
+            error.add_note(error.stderr.decode() + Path(self._folder, "log").read_text()[-2000:])
+            raise
 
     def stop(self):
         with contextlib.suppress(subprocess.CalledProcessError):

@@ -20,6 +20,8 @@ from leaselet.dispatch.router import LeaseMessage, Router
 _REDIAL_S = 0.2
 # A move takes less. One that takes longer is waiting for room, which the user should know.
 _WARN_AFTER_S = 3.0
+# How long the head's news of a crash waits for the node's own account of it.
+_NODES_ACCOUNT_S = 1.0
 _MAX_UNANSWERED_BYTES = 32 * limits.MIB
 _ERRORS = {EndCause.OUT_OF_MEMORY: OutOfMemory, EndCause.TIME_LIMIT: TimeLimitExceeded}
 
@@ -49,6 +51,8 @@ class ActorCaller:
         self._dial_at: Instant = 0.0
         self._warn_at: Instant | None = None
         self._pieces: list[bytes] = []
+        # News that has overtaken the node's last results, and when to act on it without them.
+        self._early_news: tuple[ActorInfo, Instant] | None = None
 
     def park(self, call: Call) -> None:
         """Nothing to do: a call that waits for a future keeps its place in `pending`."""
@@ -67,6 +71,15 @@ class ActorCaller:
         self._router.retire(self)
 
     def on_news(self, info: ActorInfo, now: Instant) -> None:
+        """Only the node can say which calls had finished, and which one crashed. It does so on another link."""
+        has_crashed = info.state is ActorState.DEAD or info.crashes > self._info.crashes
+        if self._early_news or (has_crashed and self._seat and self._unanswered):
+            self._early_news = info, self._early_news[1] if self._early_news else now + _NODES_ACCOUNT_S
+            self._router.wake(self)
+        else:
+            self._act_on(info, now)
+
+    def _act_on(self, info: ActorInfo, now: Instant) -> None:
         before, self._info = self._info, info
         if info.state is ActorState.DEAD:
             self.abort(partial(ActorLost, f"{self._label} is gone: {info.reason}"), cancels=False)
@@ -102,6 +115,12 @@ class ActorCaller:
         self._router.wake(self)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
+        if self._early_news and not self.broken:
+            info, act_at = self._early_news
+            if self._seat and self._unanswered and now < act_at:
+                return True
+            self._early_news = None
+            self._act_on(info, now)
         if self.broken:
             if self.pending:
                 self._router.effects.append(Fail(self._take_pending(), self.broken))

@@ -166,7 +166,8 @@ def test_chaos(start, tmp_path, monkeypatch, seed, kills):
 
     wait_for(lambda: not chaos.operator.leases() and "draining" not in states(chaos.operator).values())
     assert all(node.free == node.total for node in chaos.operator.nodes() if node.state in ("alive", "drained"))
-    wait_for(lambda: not any(map(is_alive, chaos.workers)), timeout=limits.WORKER_IDLE_S / 2)
+    # Among the cluster's processes, as another test's may have been given one of those pids since.
+    wait_for(lambda: chaos.workers.isdisjoint(p.pid for p in processes_of(cluster)), timeout=limits.WORKER_IDLE_S / 2)
     chaos.processes.update(processes_of(cluster))
     cluster.close()
     assert not any(map(is_alive, chaos.processes))

@@ -229,6 +229,14 @@ def test_so_does_a_reclaims():
     assert (local.hasten_exit("after", 3), local.hasten_exit("before", 9)) == ([StopWorker("w2", 3)], [])
 
 
+def test_a_worker_is_not_kept_warm_if_its_executor_retired_before_its_last_request_was_cancelled():
+    local = Local()
+    give_back(local, local.run("a", holder="pool"))
+    unwanted = local.run("b", claim=False, holder="pool")
+    assert local.retire_workers("pool") == [] and local.is_retiring("pool")
+    assert StopWorker("w1", math.inf) in local.end(unwanted, EndCause.RETURNED, 0)
+
+
 def test_an_executor_is_retiring_until_its_warm_workers_have_exited():
     local = Local()
     give_back(local, local.run("a", holder="pool"))

@@ -103,6 +103,8 @@ BUGS = {
 }
 
 
+# It may take all the seeds, which the test above runs fifty at a time.
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *patch, complaint = BUGS[bug]
