@@ -4,18 +4,18 @@ from collections import Counter
 from collections.abc import Iterable
 from random import Random
 
-from cluster_mgr.line import Ticket, WaitingLine
-from cluster_mgr.placement import Placer
-from cluster_mgr.planning.shares import Shares, serve_fairly
-from cluster_mgr.view import NodeView, View
+from cluster_mgr.scheduling.cluster_view import NodeView, View
+from cluster_mgr.scheduling.fair_share import Shares, serve_fairly
+from cluster_mgr.scheduling.node_selection import Placer
+from cluster_mgr.scheduling.pending import Ticket, WaitingLine
 from lease_core import limits
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
-from lease_core.leases import Instant, LeaseRequest
+from lease_core.expiring_map import Recent
 from lease_core.messages import Cancel, Failed, Forward, Granted, Request, Rules, Withdraw
+from lease_core.model.leases import Instant, LeaseRequest
+from lease_core.model.nodes import NodeLoad, NodeState
 from lease_core.names import unknown
-from lease_core.nodes import NodeLoad, NodeState
-from lease_core.recent import Recent
 
 # After this many, the view is plainly stale, and the head's is better.
 _MAX_REJECTIONS = 2

@@ -15,7 +15,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.actors import ActorSpec
 from lease_core.blobs.content import Content, of_pickle
 from lease_core.calls.catalog import Catalog
 from lease_core.calls.context import running
@@ -23,21 +22,22 @@ from lease_core.calls.module_watcher import watcher
 from lease_core.calls.pickling import ResultPickler, noting_references
 from lease_core.calls.wire import PROTOCOL, Bundle, Definition
 from lease_core.errors import ActorLost, NotFound
-from lease_core.leases import LeaseKind
+from lease_core.model.actors import ActorSpec
+from lease_core.model.leases import LeaseKind
 from lease_core.names import check_name, unknown
 from lease_core.quantities import check_count
-from leaselet import _inputs
-from leaselet._arguments import Arguments, by_value, is_future
-from leaselet._blocking import NestedFuture, new_future
-from leaselet._control import Control
-from leaselet._handles import session_for
-from leaselet._options import check_options
+from leaselet._calls.arguments import Arguments, by_value, is_future
+from leaselet._calls.nested_wait import NestedFuture, new_future
+from leaselet._calls.submitter import failed
+from leaselet._connection.api_client import Control
+from leaselet._connection.session import Session
+from leaselet._connection.session_lookup import session_for
+from leaselet._dispatch.actor_caller import ActorCaller
+from leaselet._dispatch.calls import Call, Cost
+from leaselet._dispatch.in_flight import Knowledge
 from leaselet._ref import Ref, store, with_inner
-from leaselet._session import Session
-from leaselet._submitter import failed
-from leaselet.dispatch.actor import ActorCaller
-from leaselet.dispatch.calls import Call, Cost
-from leaselet.dispatch.lane import Knowledge
+from leaselet._specs import inputs as _inputs
+from leaselet._specs.options import check_options
 
 # A method needs no definition sent, and is not batched by its length.
 _NO_BUNDLE, _NO_COST = Bundle(0, Definition(0, "", b""), (), False), Cost()

@@ -8,18 +8,18 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 from lease_core import limits
-from lease_core.leases import LeaseKind
 from lease_core.messages import ApplyService, StopActor, WatchService
+from lease_core.model.leases import LeaseKind
 from lease_core.quantities import parse_duration
-from leaselet import _actor, _home, _ref, _service
+from leaselet import _actor, _ref, _service
 from leaselet._actor import ActorHandle
-from leaselet._control import Control
+from leaselet._connection import discovery as _home
+from leaselet._connection.api_client import Control
+from leaselet._connection.session import Session
 from leaselet._elastic import ElasticPool
 from leaselet._executor import Executor, executor_on
 from leaselet._job import Job
-from leaselet._job_request import Argument, ArrayLike, job_request
 from leaselet._lease import Lease, LeaseOwner
-from leaselet._options import ExecutorOptions, LeaseOptions, check_options
 from leaselet._records import (
     ActorRecord,
     DrainRecord,
@@ -32,8 +32,9 @@ from leaselet._records import (
 )
 from leaselet._ref import Ref
 from leaselet._service import Service, ServiceRecord
-from leaselet._service_file import Source, read_service
-from leaselet._session import Session
+from leaselet._specs.job import Argument, ArrayLike, job_request
+from leaselet._specs.options import ExecutorOptions, LeaseOptions, check_options
+from leaselet._specs.service import Source, read_service
 
 
 def connect(address: str | Sequence[str] | None = None, token: str | None = None) -> "Client":

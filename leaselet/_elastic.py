@@ -14,20 +14,20 @@ from msgspec.structs import replace
 
 from lease_core.calls import member
 from lease_core.errors import LeaseRevoked
-from lease_core.leases import LeaseKind
 from lease_core.messages import PoolReport
+from lease_core.model.leases import LeaseKind
 from lease_core.names import unknown
 from lease_core.quantities import check_count, check_number, parse_duration
-from leaselet import _at_exit
-from leaselet._arguments import is_future
-from leaselet._blocking import blocked, new_future
-from leaselet._inputs import ship
-from leaselet._options import check_options
-from leaselet._session import Session
-from leaselet._submitter import Submitter, setup_error
-from leaselet.dispatch import elastic
-from leaselet.dispatch.calls import Call
-from leaselet.dispatch.pool import PoolSettings
+from leaselet._calls.arguments import is_future
+from leaselet._calls.nested_wait import blocked, new_future
+from leaselet._calls.submitter import Submitter, setup_error
+from leaselet._connection import at_exit as _at_exit
+from leaselet._connection.session import Session
+from leaselet._dispatch import elastic_leases as elastic
+from leaselet._dispatch.calls import Call
+from leaselet._dispatch.executor_leases import PoolSettings
+from leaselet._specs.inputs import ship
+from leaselet._specs.options import check_options
 
 _numbers = itertools.count(1)
 

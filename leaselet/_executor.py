@@ -20,19 +20,21 @@ from typing import Any, ParamSpec, TypeVar, Unpack
 from msgspec.structs import replace
 
 from lease_core.errors import LeaseRevoked, WorkerLost
-from lease_core.leases import LeaseKind
+from lease_core.model.leases import LeaseKind
 from lease_core.quantities import check_count
-from leaselet import _at_exit, _home, _mapping
-from leaselet._blocking import blocked
-from leaselet._capacity import capacity
-from leaselet._futures import box_result
-from leaselet._inputs import ship
-from leaselet._options import ExecutorOptions, Options, check_options
-from leaselet._processes import private_cluster
-from leaselet._session import Session
-from leaselet._submitter import Initializer, Submitter, failed, setup_error
-from leaselet.dispatch.calls import Call
-from leaselet.dispatch.pool import Pool, PoolSettings
+from leaselet._calls import mapping as _mapping
+from leaselet._calls.capacity import capacity
+from leaselet._calls.fast_future import box_result
+from leaselet._calls.nested_wait import blocked
+from leaselet._calls.submitter import Initializer, Submitter, failed, setup_error
+from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import discovery as _home
+from leaselet._connection.session import Session
+from leaselet._dispatch.calls import Call
+from leaselet._dispatch.executor_leases import Pool, PoolSettings
+from leaselet._local_processes import private_cluster
+from leaselet._specs.inputs import ship
+from leaselet._specs.options import ExecutorOptions, Options, check_options
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

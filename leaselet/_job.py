@@ -7,10 +7,10 @@ from functools import partial
 from typing import TypeVar
 
 from lease_core.errors import ClusterUnavailable
-from lease_core.jobs import ENDED, LogChunk
+from lease_core.model.jobs import ENDED, LogChunk
 from lease_core.quantities import check_count, format_size, parse_duration
-from leaselet._blocking import blocked
-from leaselet._control import Control
+from leaselet._calls.nested_wait import blocked
+from leaselet._connection.api_client import Control
 from leaselet._records import JobRecord
 
 _T = TypeVar("_T")

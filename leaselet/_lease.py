@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
 from lease_core.messages import Granted
-from leaselet._blocking import new_future
-from leaselet._futures import plain_future
-from leaselet._inputs import ship
-from leaselet._options import Options
-from leaselet._session import Session
-from leaselet._submitter import Submitter, setup_error
-from leaselet.dispatch.raw import RawLease
+from leaselet._calls.fast_future import plain_future
+from leaselet._calls.nested_wait import new_future
+from leaselet._calls.submitter import Submitter, setup_error
+from leaselet._connection.session import Session
+from leaselet._dispatch.raw_lease import RawLease
+from leaselet._specs.inputs import ship
+from leaselet._specs.options import Options
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -20,8 +20,8 @@ import psutil
 from lease_core.errors import ClusterUnavailable
 from lease_core.names import check_name, unknown
 from lease_core.quantities import check_count
-from leaselet import _home
-from leaselet._processes import Child, Launcher, node_sizes
+from leaselet._connection import discovery as _home
+from leaselet._local_processes import Child, Launcher, node_sizes
 
 if TYPE_CHECKING:
     from leaselet._client import Client

@@ -14,8 +14,8 @@ from lease_core.calls.context import running
 from lease_core.calls.pickling import ResultPickler, note_reference, noting_references
 from lease_core.errors import ClusterUnavailable
 from lease_core.quantities import format_size
-from leaselet._handles import session_for
-from leaselet._session import Session
+from leaselet._connection.session import Session
+from leaselet._connection.session_lookup import session_for
 
 
 class Ref:

@@ -9,10 +9,10 @@ from functools import partial
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import NotFound
+from lease_core.model.services import ServiceInfo, ServiceState
 from lease_core.names import check_name
 from lease_core.quantities import check_count, parse_duration
-from lease_core.services import ServiceInfo, ServiceState
-from leaselet._control import Control
+from leaselet._connection.api_client import Control
 from leaselet._job import patiently, read_logs
 
 _LONG_POLL_S = 15.0

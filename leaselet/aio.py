@@ -12,14 +12,15 @@ from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from lease_core.quantities import parse_duration
-from leaselet import _actor, _client, _elastic, _executor, _job, _lease, _mapping, _service
-from leaselet._blocking import awaitable, blocked
-from leaselet._job_request import Argument, ArrayLike
-from leaselet._options import ExecutorOptions, LeaseOptions
+from leaselet import _actor, _client, _elastic, _executor, _job, _lease, _service
+from leaselet._calls import mapping as _mapping
+from leaselet._calls.nested_wait import awaitable, blocked
 from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 from leaselet._ref import Ref
 from leaselet._service import MemberRecord, ServiceRecord
-from leaselet._service_file import Source
+from leaselet._specs.job import Argument, ArrayLike
+from leaselet._specs.options import ExecutorOptions, LeaseOptions
+from leaselet._specs.service import Source
 
 __all__ = ["ActorHandle", "Client", "ElasticPool", "Executor", "Job", "Lease", "Service", "connect"]
 

@@ -12,13 +12,13 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("leaselet.joblib needs joblib: pip install joblib", name=error.name) from None
 
-from lease_core.leases import LeaseKind
+from lease_core.model.leases import LeaseKind
 from lease_core.quantities import check_count
 from lease_core.threads import THREAD_VARIABLES
-from leaselet._capacity import capacity
+from leaselet._calls.capacity import capacity
 from leaselet._client import Client, connect
 from leaselet._executor import Executor
-from leaselet._options import ExecutorOptions, check_options
+from leaselet._specs.options import ExecutorOptions, check_options
 
 __all__ = ["parallel_config"]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lease_core.effects import Link
-from lease_core.leases import EndCause, Instant, LeaseKind, LeaseRequest, LeaseState, RevokeCause
+from lease_core.model.leases import EndCause, Instant, LeaseKind, LeaseRequest, LeaseState, RevokeCause
 
 
 @dataclass(slots=True, eq=False)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from lease_core.leases import OCCUPYING, TRANSITIONS, LeaseState
-from lease_core.resources import UNIT, Demand, Room
+from lease_core.model.leases import OCCUPYING, TRANSITIONS, LeaseState
+from lease_core.model.resources import UNIT, Demand, Room
 from local_mgr.lease import Lease
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from lease_core import limits
 from lease_core.effects import Effect, Link
-from lease_core.labels import Pairs
-from lease_core.leases import (
+from lease_core.expiring_map import Recent
+from lease_core.model.labels import Pairs
+from lease_core.model.leases import (
     GRANTED,
     UNGRANTED,
     EndCause,
@@ -16,8 +17,7 @@ from lease_core.leases import (
     LeaseState,
     RevokeCause,
 )
-from lease_core.recent import Recent
-from lease_core.resources import UNIT, Room
+from lease_core.model.resources import UNIT, Room
 from local_mgr.effects import (
     AttachWorker,
     CancelFetch,
@@ -31,7 +31,7 @@ from local_mgr.effects import (
 )
 from local_mgr.lease import Lease
 from local_mgr.ledger import Ledger
-from local_mgr.workers import WorkerPool
+from local_mgr.worker_pool import WorkerPool
 
 _START_ATTEMPTS = 3
 

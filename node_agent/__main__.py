@@ -1,7 +1,7 @@
 """Runs an agent. `leaselet agent` and `LocalCluster` start it."""
 
 if __name__ == "__main__":
-    from lease_core.booting import hasten_imports
+    from lease_core.fast_imports import hasten_imports
 
     hasten_imports()
 
@@ -17,17 +17,17 @@ from random import Random
 
 import structlog
 
-from cluster_mgr.service import process
-from cluster_mgr.service.process import StartupError
-from cluster_mgr.service.server import Server
 from lease_core import addresses
-from lease_core.launch import AgentLaunch
-from lease_core.nodes import NodeSpec
-from lease_core.rpc.security import Security
+from lease_core.auth.tls import Security
+from lease_core.model.nodes import NodeSpec
+from lease_core.process_config import AgentLaunch
+from lease_core.server import daemon as process
+from lease_core.server.daemon import StartupError
+from lease_core.server.grpc_server import Server
 from node_agent.agent import Agent
+from node_agent.core.node_manager import Node
 from node_agent.detect.sizes import totals
-from node_agent.node import Node
-from node_agent.spawner import Spawner
+from node_agent.runtime.forkserver_client import Spawner
 
 
 async def serve(launch: AgentLaunch) -> None:
@@ -64,7 +64,7 @@ async def _serve(launch: AgentLaunch, spawner: Spawner, scratch: Path) -> None:
 
     jobs = [announce(), stopped.wait(), agent.watch(), agent.stay_joined(), agent.leave_when_drained()]
     if launch.spot:
-        from node_agent import spot
+        from node_agent.detect import spot_notices as spot
 
         jobs.append(spot.watch(launch.spot, launch.spot_url, launch.term_deadline_s, agent.terminate))
     await process.first_of(launch, *jobs)

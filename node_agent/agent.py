@@ -9,30 +9,30 @@ from pathlib import Path
 
 import structlog
 
-from cluster_mgr.service.host import Host, Malformed, Write, read_messages
-from cluster_mgr.service.outbox import Outbox
-from cluster_mgr.service.process import StartupError
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.addresses import is_loopback, split_address
+from lease_core.auth.tls import Security
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
-from lease_core.launch import AgentLaunch
+from lease_core.process_config import AgentLaunch
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.codec import Envelope
-from lease_core.rpc.links import LinksStub
-from lease_core.rpc.security import Security
+from lease_core.rpc.link_stub import LinksStub
+from lease_core.server.daemon import StartupError
+from lease_core.server.driver import Host, Malformed, Write, read_messages
+from lease_core.server.send_queue import Outbox
 from local_mgr.effects import AttachWorker, HaltCalls, KillCommand, StartWorker, StopWorker, WarnWorker
-from node_agent.blobs.cache import Cache
-from node_agent.blobs.fetches import Download, Evict, Fetched
-from node_agent.client_links import ClientLinks
-from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
-from node_agent.commands.runner import Runner
-from node_agent.node import HEAD, Exit, ExtendFences, Node, worker_of
-from node_agent.peers import peer_address
-from node_agent.spawner import Spawner
-from node_agent.stage import AsClient, Upload, is_seat
-from node_agent.workers import Workers
+from node_agent.core.actor_host import AsClient, Upload, is_seat
+from node_agent.core.command_manager import FindPorts, RunCommand, SignalCommand
+from node_agent.core.node_manager import HEAD, Exit, ExtendFences, Node, worker_of
+from node_agent.core.peer_view import peer_address
+from node_agent.core.pull_manager import Download, Evict, Fetched
+from node_agent.objects.cache import Cache
+from node_agent.runtime.command_runner import Runner
+from node_agent.runtime.forkserver_client import Spawner
+from node_agent.runtime.worker_runner import Workers
+from node_agent.transport.client_sessions import ClientLinks
 
 _FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 0.5
 # A client that holds the GIL hangs up late, and leaving before it does could lose its last results.

@@ -1,7 +1,7 @@
 """Runs the head. `leaselet head` and `LocalCluster` start it."""
 
 if __name__ == "__main__":
-    from lease_core.booting import hasten_imports
+    from lease_core.fast_imports import hasten_imports
 
     hasten_imports()
 
@@ -20,24 +20,24 @@ from random import Random
 
 import structlog
 
-from cluster_mgr.blobs import DeleteBlob
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import StoreEffect, UnreadableRow
-from cluster_mgr.head.keeper import Keeper
-from cluster_mgr.head.own_host import host_to_dial
-from cluster_mgr.head.sqlite import SqliteStore
-from cluster_mgr.head.store import Store, StoreError
-from cluster_mgr.head.web.door import Door
-from cluster_mgr.service import process
-from cluster_mgr.service.blob_folder import BlobFolder
-from cluster_mgr.service.host import Host
-from cluster_mgr.service.process import StartupError
-from cluster_mgr.service.server import Server, check_port
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.advertised_address import host_to_dial
+from cluster_mgr.head.store.schema import Store, StoreError
+from cluster_mgr.head.store.sqlite import SqliteStore
+from cluster_mgr.head.store.writer import Keeper
+from cluster_mgr.head.web.listener import Door
+from cluster_mgr.objects.directory import DeleteBlob
+from cluster_mgr.store_effects import StoreEffect, UnreadableRow
 from lease_core.addresses import join_address, split_address
+from lease_core.auth.tls import Security
 from lease_core.effects import Effect, Link, Send
-from lease_core.launch import HeadLaunch
 from lease_core.messages import Answer, Ask, FindDashboard, Message
-from lease_core.rpc.security import Security
+from lease_core.process_config import HeadLaunch
+from lease_core.server import daemon as process
+from lease_core.server.blob_store import BlobFolder
+from lease_core.server.daemon import StartupError
+from lease_core.server.driver import Host
+from lease_core.server.grpc_server import Server, check_port
 
 _REOPEN_EVERY_S = 1.0
 
@@ -143,7 +143,7 @@ async def _open_store(launch: HeadLaunch) -> Store:
     if not launch.store.startswith(("postgresql://", "postgres://")):
         raise StartupError("--store takes a file's path, or a URL that starts with postgresql://")
     try:
-        from cluster_mgr.head.postgres import PostgresStore
+        from cluster_mgr.head.store.postgres import PostgresStore
     except ImportError:
         raise StartupError('a PostgreSQL store needs the extra: pip install ".[postgres]"') from None
     while True:

@@ -1,10 +1,10 @@
 """Marks the nodes that a waiting request could use, so that nothing overtakes the head's line there."""
 
-from cluster_mgr.line import WaitingLine
-from cluster_mgr.view import View
+from cluster_mgr.scheduling.cluster_view import View
+from cluster_mgr.scheduling.pending import WaitingLine
 from lease_core.effects import Effect, Send
-from lease_core.leases import Instant, Shape
 from lease_core.messages import Contended
+from lease_core.model.leases import Instant, Shape
 
 # A late mark would be unfair, but a late lifting costs only a hop. So marks go on at once and come
 # off in sweeps, and a line that keeps emptying and filling does not flood the nodes.

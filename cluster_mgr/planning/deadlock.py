@@ -1,14 +1,14 @@
 """Fails a nested request whose room is held by calls that are themselves waiting for nested work."""
 
-from cluster_mgr.holdings import Holding, Holdings
-from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning.shares import with_slot
+from cluster_mgr.scheduling.fair_share import with_slot
+from cluster_mgr.scheduling.lease_table import Holding, Holdings
+from cluster_mgr.scheduling.pending import Ticket
 from lease_core.effects import Effect, log
 from lease_core.errors import ErrorCode
-from lease_core.leases import Instant
+from lease_core.model.leases import Instant
+from lease_core.model.resources import Room
 from lease_core.names import some
-from lease_core.resources import Room
 
 # Nodes report lazily, so a deadlock must be seen twice, this far apart.
 _CHECK_EVERY_S = 0.5

@@ -1,11 +1,11 @@
 """Fails requests that the cluster as it is could never fit, once they have waited for it to change."""
 
-from cluster_mgr.explain import explain_impossible
-from cluster_mgr.line import Ticket
 from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning.wait_reasons import explain_impossible
+from cluster_mgr.scheduling.pending import Ticket
 from lease_core.effects import Effect, log
 from lease_core.errors import ErrorCode
-from lease_core.leases import Instant
+from lease_core.model.leases import Instant
 
 _CHECK_EVERY_S = 0.05
 

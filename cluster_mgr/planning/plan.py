@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from cluster_mgr.holdings import Holding
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.view import NodeView
+from cluster_mgr.scheduling.cluster_view import NodeView
+from cluster_mgr.scheduling.lease_table import Holding
 from lease_core.effects import Effect, Send, log
-from lease_core.leases import LeaseRequest
 from lease_core.messages import Recall
-from lease_core.resources import Demand
+from lease_core.model.leases import LeaseRequest
+from lease_core.model.resources import Demand
 
 
 class Plan:

@@ -1,16 +1,16 @@
 """The head's pass over its line: promises, the reservation, fair order, backfill, and then taking room back."""
 
-from cluster_mgr.holdings import Holdings
-from cluster_mgr.line import Group, Ticket
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import layout
+from cluster_mgr.planning import gang_placement as layout
+from cluster_mgr.planning.allocate import Starter
+from cluster_mgr.planning.gang_reservation import Reservation
 from cluster_mgr.planning.plan import Plan
-from cluster_mgr.planning.promises import Promises
-from cluster_mgr.planning.reservation import Reservation
-from cluster_mgr.planning.starting import Starter
-from cluster_mgr.planning.victims import GangOf, Victims
+from cluster_mgr.planning.preemption import Promises
+from cluster_mgr.planning.victim_selection import GangOf, Victims
+from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.scheduling.pending import Group, Ticket
 from lease_core.effects import Effect
-from lease_core.leases import Instant
+from lease_core.model.leases import Instant
 
 _CLAIM_EVERY_S = 0.02
 # Keeps a pass to some milliseconds, so that heartbeats get in between.

@@ -1,6 +1,12 @@
 """The `leaselet` command. Its modules are private."""
 
-from leaselet.cli import completing, jobs, listing, operating, queues, services, serving, submitting, watching
+from leaselet.cli import completion as completing
+from leaselet.cli import daemons as serving
+from leaselet.cli import drain as operating
+from leaselet.cli import jobs, queues, services
+from leaselet.cli import observability as watching
+from leaselet.cli import status as listing
+from leaselet.cli import submit as submitting
 from leaselet.cli.common import Commands
 
 main = Commands(

@@ -15,12 +15,12 @@ from types import FrameType
 
 from lease_core import messages as m
 from lease_core.errors import ClusterUnavailable, LeaseletError
-from lease_core.jobs import ENDED, EXIT_SIGNAL, RankInfo
+from lease_core.model.jobs import ENDED, EXIT_SIGNAL, RankInfo
 from lease_core.names import printable
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
-from leaselet._control import Control
+from leaselet._connection.api_client import Control
+from leaselet._connection.resumable_link import StreamLink
 from leaselet._job import patiently
-from leaselet._link import StreamLink
 from leaselet._records import JobRecord
 from leaselet.cli.stdin import Stdin
 

@@ -18,9 +18,9 @@ import click
 import leaselet
 from lease_core import rpc
 from lease_core.errors import LeaseletError
-from lease_core.jobs import EXIT_OWN_FAILURE
+from lease_core.model.jobs import EXIT_OWN_FAILURE
 from lease_core.names import printable
-from leaselet import _home
+from leaselet._connection import discovery as _home
 
 
 class Commands(click.Group):
@@ -116,8 +116,8 @@ def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
     @token_option
     @functools.wraps(command)
     def connected(address: str | None, token_file: Path | None, **arguments: Any) -> None:
-        from lease_core.rpc.security import Security
-        from leaselet._control import Control
+        from lease_core.auth.tls import Security
+        from leaselet._connection.api_client import Control
 
         address, token = find_cluster(address, token_file)
         control = Control(address.split(","), Security(token))

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING
 import click
 
 from lease_core.errors import NotFound
-from lease_core.jobs import ENDED, EXIT_OWN_FAILURE, JobState
+from lease_core.model.jobs import ENDED, EXIT_OWN_FAILURE, JobState
 from lease_core.names import printable, some
 from lease_core.quantities import format_duration, parse_duration
-from leaselet import _progress
-from leaselet.cli import completing
+from leaselet._calls import progress as _progress
+from leaselet.cli import completion as completing
 from leaselet.cli.common import ExitsAsItsJob, json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._control import Control
+    from leaselet._connection.api_client import Control
     from leaselet._records import JobRecord
 
 _SHOWN_ENDED = 20

@@ -10,12 +10,12 @@ import click
 from lease_core.errors import NotFound
 from lease_core.names import unknown
 from lease_core.quantities import format_number
-from leaselet.cli import completing
+from leaselet.cli import completion as completing
 from leaselet.cli.common import json_option, read_number, read_pairs, with_cluster
 from leaselet.cli.tables import format_amounts, print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._control import Control
+    from leaselet._connection.api_client import Control
     from leaselet._records import QueueRecord
 
 

@@ -9,13 +9,13 @@ import click
 from lease_core.errors import LeaseletError
 from lease_core.messages import ApplyService, WatchService
 from lease_core.names import printable, some
-from leaselet import _progress
-from leaselet.cli import completing
+from leaselet._calls import progress as _progress
+from leaselet.cli import completion as completing
 from leaselet.cli.common import json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._control import Control
+    from leaselet._connection.api_client import Control
     from leaselet._service import Service, ServiceRecord
 
 _wait_option = click.option("--wait", is_flag=True, help="Until it is ready; exit 1 if it halts.")
@@ -27,9 +27,9 @@ _wait_option = click.option("--wait", is_flag=True, help="Until it is ready; exi
 @with_cluster
 def apply(control: Control, file: str, wait: bool) -> None:
     """Make a service from a TOML file, or roll it to what the file now says."""
+    from leaselet._connection.blob_upload import Transfers
     from leaselet._service import Service, ask, record_of
-    from leaselet._service_file import read_service
-    from leaselet._transfers import Transfers
+    from leaselet._specs.service import read_service
 
     spec = read_service(file, lambda content: Transfers(control.security).store(control.heads(), content))
     _follow(Service(control, spec.name), record_of(ask(control, ApplyService(spec))[0]), wait)

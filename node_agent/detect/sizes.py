@@ -4,8 +4,8 @@ import os
 
 import psutil
 
-from lease_core.launch import AgentLaunch
-from lease_core.resources import UNIT, Room, default_slots
+from lease_core.model.resources import UNIT, Room, default_slots
+from lease_core.process_config import AgentLaunch
 from node_agent.detect import cgroups, gpus
 
 

@@ -8,8 +8,9 @@ import signal
 import socket
 import time
 
-from lease_core.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
-from node_agent.worker import frames, programs, tree
+from lease_core.model.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
+from node_agent.worker import frames, programs
+from node_agent.worker import process_tree as tree
 from node_agent.worker.frames import MAX_ERROR_CHARS, describe
 from node_agent.worker.programs import CannotStart
 from node_agent.worker.signalling import Delivery

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 from lease_core.calls.context import running
 from lease_core.interpreter import interpreter_flags, python_command
-from node_agent.worker import frames, log_forwarding, stdio, tree
+from node_agent.worker import frames, log_forwarding, stdio
+from node_agent.worker import process_tree as tree
 from node_agent.worker.actor import ActorWorker
 from node_agent.worker.stdio import exit_now, write_all
 from node_agent.worker.upcalls import Upcalls

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lease_core.jobs import EXIT_SIGNAL
-from lease_core.launchers import launcher_of
-from node_agent.worker import tree
+from lease_core.model.jobs import EXIT_SIGNAL
+from lease_core.model.training_launchers import launcher_of
+from node_agent.worker import process_tree as tree
 
 # The names that PyTorch gives its processes. Any program that embeds torchrun has the first.
 _ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_worker", b"torch_shm_manag"

@@ -20,16 +20,16 @@ import structlog
 import uvloop
 
 import leaselet
-from cluster_mgr.service.host import Host
 from lease_core import messages as m
+from lease_core.auth.tls import Security
 from lease_core.effects import Effect, Link, Pace, Send
-from lease_core.leases import Account, EndCause, LeaseRequest, Shape
-from lease_core.nodes import NodeSpec
-from lease_core.resources import UNIT, Demand, Room
-from lease_core.rpc.links import LinksStub
-from lease_core.rpc.security import Security
+from lease_core.model.leases import Account, EndCause, LeaseRequest, Shape
+from lease_core.model.nodes import NodeSpec
+from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.rpc.link_stub import LinksStub
+from lease_core.server.driver import Host
 from local_mgr.effects import StartWorker, StopWorker
-from node_agent.node import HEAD, Node
+from node_agent.core.node_manager import HEAD, Node
 
 _WAITING, _PLACED, _DRAINED = 100_000, 2000, 200
 _PATIENCE_S = 120

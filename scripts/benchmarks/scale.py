@@ -10,15 +10,15 @@ from random import Random
 import psutil
 
 import leaselet
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.service import heap
+from cluster_mgr.control.head_state import Coordinator
 from lease_core import messages as m
-from lease_core.jobs import Command, Gang, JobSpec
-from lease_core.leases import Account, LeaseKind, LeaseRequest, Shape
-from lease_core.nodes import NodeLoad, NodeSpec, NodeState
-from lease_core.queues import QueueSpec
-from lease_core.resources import UNIT, Demand, Room
-from node_agent.node import HEAD, Node
+from lease_core.model.jobs import Command, Gang, JobSpec
+from lease_core.model.leases import Account, LeaseKind, LeaseRequest, Shape
+from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
+from lease_core.model.queues import QueueSpec
+from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.server import malloc_tuning as heap
+from node_agent.core.node_manager import HEAD, Node
 from scripts.benchmarks.results import Result, in_a_process
 
 _ONE_CPU = Shape(Demand(UNIT))

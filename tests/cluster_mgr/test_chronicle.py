@@ -1,6 +1,6 @@
-from cluster_mgr.chronicle import Chronicle
-from cluster_mgr.holdings import Holdings
-from cluster_mgr.planning.shares import Shares
+from cluster_mgr.control.event_log import Chronicle
+from cluster_mgr.scheduling.fair_share import Shares
+from cluster_mgr.scheduling.lease_table import Holdings
 from lease_core import limits
 from lease_core import messages as m
 

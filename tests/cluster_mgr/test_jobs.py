@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from cluster_mgr.durable import Table
+from cluster_mgr.store_effects import Table
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.jobs import Command
-from lease_core.leases import EndCause
+from lease_core.model.jobs import Command
+from lease_core.model.leases import EndCause
 from tests.sim.cluster import job
 
 

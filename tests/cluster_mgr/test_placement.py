@@ -2,12 +2,12 @@ from random import Random
 
 import pytest
 
-from cluster_mgr import view as view_module
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.view import View
+from cluster_mgr.scheduling import cluster_view as view_module
+from cluster_mgr.scheduling.cluster_view import View
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
-from lease_core.nodes import NodeLoad, NodeSpec, NodeState
+from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
 from tests.sim.cluster import request, room
 
 either_home = pytest.mark.parametrize("home", ["head", "a"])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster_mgr.planning.sizing import Need, size_pools
+from cluster_mgr.workloads.pools.sizing import Need, size_pools
 from tests.sim.cluster import Cluster
 from tests.sim.hosts import PoolClient, WorkingAgent
 from tests.sim.services import add_elastic_pool

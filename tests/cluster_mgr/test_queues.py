@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster_mgr.planning.deserved import Want, divide
 from cluster_mgr.planning.plan import Plan
-from cluster_mgr.planning.shares import Shares
+from cluster_mgr.scheduling.fair_share import Shares
+from cluster_mgr.scheduling.queue_quota import Want, divide
 from lease_core import messages as m
-from lease_core.resources import UNIT
+from lease_core.model.resources import UNIT
 from tests.cluster_mgr.test_recall import executor, hold, recalled
 from tests.sim.cluster import Cluster, request
 

@@ -4,8 +4,8 @@ import pytest
 
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
-from lease_core.leases import EndCause
-from lease_core.nodes import NodeState
+from lease_core.model.leases import EndCause
+from lease_core.model.nodes import NodeState
 from tests.sim.cluster import request
 
 any_home = pytest.mark.parametrize("home", ["head", "a", "small"])

@@ -1,7 +1,7 @@
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
-from lease_core.nodes import NodeState
+from lease_core.model.nodes import NodeState
 
 
 def restart(sim, after_s):

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cluster_mgr.services.members import Member
-from cluster_mgr.services.rollout import fill
+from cluster_mgr.workloads.services.rollout import fill
+from cluster_mgr.workloads.services.state import Member
 from lease_core import limits
 from lease_core import messages as m
 from tests.sim.cluster import Cluster

@@ -9,10 +9,13 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from cluster_mgr.actors import Actor
-from cluster_mgr.asks import Asker
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import (
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.__main__ import _Head
+from cluster_mgr.head.store import schema as store_module
+from cluster_mgr.head.store.schema import MIGRATIONS, Changes, StoreError
+from cluster_mgr.head.store.sqlite import SqliteStore
+from cluster_mgr.head.store.writer import Keeper
+from cluster_mgr.store_effects import (
     AnswerWhenSaved,
     Save,
     SaveLog,
@@ -22,19 +25,16 @@ from cluster_mgr.durable import (
     UnreadableRow,
     save_row,
 )
-from cluster_mgr.head import store as store_module
-from cluster_mgr.head.__main__ import _Head
-from cluster_mgr.head.keeper import Keeper
-from cluster_mgr.head.sqlite import SqliteStore
-from cluster_mgr.head.store import MIGRATIONS, Changes, StoreError
+from cluster_mgr.workloads.actors.controller import Actor
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.arrays import parse_array
 from lease_core.effects import Send
 from lease_core.errors import ErrorCode
-from lease_core.jobs import Command, LogChunk
-from lease_core.nodes import Mark, NodeSpec, NodeState
-from lease_core.queues import QueueSpec
+from lease_core.model.job_arrays import parse_array
+from lease_core.model.jobs import Command, LogChunk
+from lease_core.model.nodes import Mark, NodeSpec, NodeState
+from lease_core.model.queues import QueueSpec
+from lease_core.request_reply import Asker
 from tests.sim.actors import actor_spec
 from tests.sim.cluster import job, request, room
 from tests.sim.services import service
@@ -213,7 +213,7 @@ async def test_f4_a_job_that_cannot_be_stored_is_refused_and_nothing_is_launched
 async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch):
     with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
         store.is_shared, clock = True, [0.0]
-        monkeypatch.setattr("cluster_mgr.head.keeper._now", lambda: clock[0])
+        monkeypatch.setattr("cluster_mgr.head.store.writer._now", lambda: clock[0])
         keeper = Keeper(store)
         await keeper.become_leader()
     head = _Head(Coordinator(Random(0), 0), keeper, None, None)

@@ -15,7 +15,7 @@ import pytest
 import leaselet
 from lease_core import limits
 from lease_core.blobs.archive import unpack
-from leaselet._workdir import pack
+from leaselet._specs.workdir import pack
 from tests.processes import cli, queued, tree_of, wait_for, where
 
 

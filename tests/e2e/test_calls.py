@@ -172,7 +172,7 @@ def test_c3_three_gigabytes_go_as_an_argument_and_are_refused_as_a_result(start)
 
 
 def test_c4_a_client_with_another_python_is_refused_naming_both(client, monkeypatch):
-    monkeypatch.setattr("leaselet._options.python_version", lambda: "3.99")
+    monkeypatch.setattr("leaselet._specs.options.python_version", lambda: "3.99")
     error = client.executor(infeasible_after=0).submit(where).exception()
     assert isinstance(error, leaselet.Infeasible)
     assert f"need a node with Python 3.99, but node-1 runs Python {addresses.python_version()}" in str(error)

@@ -16,14 +16,14 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
 
-from cluster_mgr.durable import StoredNode
-from cluster_mgr.head.sqlite import SqliteStore
-from cluster_mgr.head.store import Changes
-from cluster_mgr.head.web import door
-from cluster_mgr.head.web.keys import Keys
-from lease_core.launch import HeadLaunch
-from lease_core.nodes import Mark, NodeSpec, NodeState
-from lease_core.rpc.security import Security
+from cluster_mgr.head.store.schema import Changes
+from cluster_mgr.head.store.sqlite import SqliteStore
+from cluster_mgr.head.web import listener as door
+from cluster_mgr.head.web.signed_urls import Keys
+from cluster_mgr.store_effects import StoredNode
+from lease_core.auth.tls import Security
+from lease_core.model.nodes import Mark, NodeSpec, NodeState
+from lease_core.process_config import HeadLaunch
 from tests.browser import CHROMIUM, chromium
 from tests.namespaces import Lan, why_unavailable
 from tests.processes import PATIENCE_S, Program, cli, fetch, reserved_address, states, wait_for

@@ -10,13 +10,13 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.leases import Shape
-from lease_core.nodes import NodeLoad, NodeSpec, NodeState
-from lease_core.resources import Demand
+from lease_core.model.leases import Shape
+from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
+from lease_core.model.resources import Demand
 from lease_core.rpc import codec
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
-from lease_core.rpc.links import LinksStub
+from lease_core.rpc.link_stub import LinksStub
 from tests.e2e.test_protocol import WithToken, status_of
 from tests.sim.cluster import request, room
 

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import leaselet
-from lease_core.rpc import certificates
+from lease_core.auth import certificates
 from tests.e2e.test_manual import PAGES, blocks
 from tests.namespaces import Lan, why_unavailable
 from tests.processes import OWN_PATH, Program, cli, is_alive, reserved_address, wait_for, where

@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from lease_core.rpc import links
+from lease_core.rpc import link_stub as links
 from lease_core.rpc.gen import leaselet_internal_pb2
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub

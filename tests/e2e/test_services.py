@@ -9,7 +9,7 @@ from concurrent.futures import wait
 import pytest
 
 import leaselet
-from leaselet._service_file import read_service
+from leaselet._specs.service import read_service
 from tests.e2e.test_actors import Counter
 from tests.processes import cli, wait_for
 

@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.actors import ActorSpec
 from lease_core.blobs.content import Content
-from lease_core.leases import LeaseKind
-from leaselet._options import check_options
+from lease_core.model.actors import ActorSpec
+from lease_core.model.leases import LeaseKind
 from leaselet._ref import store
+from leaselet._specs.options import check_options
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 pytestmark = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the fixtures have Python 3.11's bytecode")

@@ -245,7 +245,7 @@ async def test_nor_does_asyncios(cluster):
     [
         "lease_core.libc.memfd_create",
         "os.fork",
-        "node_agent.worker.tree.close_all_but",
+        "node_agent.worker.process_tree.close_all_but",
         "node_agent.worker.stdio.prepare",
         "node_agent.worker.worker_setup.set_environment",
     ],

@@ -8,7 +8,7 @@ import pytest
 
 from lease_core.calls.catalog import Catalog
 from lease_core.calls.wire import Setup
-from leaselet.dispatch.lane import Knowledge
+from leaselet._dispatch.in_flight import Knowledge
 from node_agent.worker.namespace import Namespace
 
 NAMES = "abcdef"

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from lease_core import messages
 from lease_core.addresses import split_address
-from lease_core.labels import check_selectors
-from lease_core.leases import TRANSITIONS
+from lease_core.expiring_map import Recent
+from lease_core.model.labels import check_selectors
+from lease_core.model.leases import TRANSITIONS
 from lease_core.quantities import parse_duration, parse_size
-from lease_core.recent import Recent
 from lease_core.rpc import codec
 from lease_core.rpc.framing import Unframer, frame
 

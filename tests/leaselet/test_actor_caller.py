@@ -7,12 +7,12 @@ import pytest
 
 import leaselet
 from lease_core import messages as m
-from lease_core.actors import ActorInfo, ActorState
 from lease_core.calls.wire import RECORD, VALUE
-from lease_core.leases import EndCause
-from leaselet.dispatch.actor import ActorCaller
-from leaselet.dispatch.calls import Call, Cost, Fail, Resolve
-from leaselet.dispatch.router import Router
+from lease_core.model.actors import ActorInfo, ActorState
+from lease_core.model.leases import EndCause
+from leaselet._dispatch.actor_caller import ActorCaller
+from leaselet._dispatch.calls import Call, Cost, Fail, Resolve
+from leaselet._dispatch.client_state import Router
 
 DEAD = ActorInfo("a", ActorState.DEAD, "it crashed")
 RESTARTING = ActorInfo("a", ActorState.WAITING, crashes=1)

@@ -3,7 +3,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import pytest
 
-from leaselet._futures import plain_future
+from leaselet._calls.fast_future import plain_future
 from tests.processes import wait_for
 
 

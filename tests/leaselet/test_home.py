@@ -1,7 +1,7 @@
 import pytest
 
 import leaselet
-from leaselet import _home
+from leaselet._connection import discovery as _home
 
 
 @pytest.mark.parametrize(

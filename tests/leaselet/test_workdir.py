@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
-from leaselet._service_file import read_service
-from leaselet._workdir import pack
+from leaselet._specs.service import read_service
+from leaselet._specs.workdir import pack
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 

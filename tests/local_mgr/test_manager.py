@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lease_core.leases import EndCause, LeaseState, RevokeCause
-from lease_core.resources import UNIT
+from lease_core.model.leases import EndCause, LeaseState, RevokeCause
+from lease_core.model.resources import UNIT
 from local_mgr.effects import (
     CancelFetch,
     FetchInputs,

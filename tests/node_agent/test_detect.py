@@ -3,8 +3,8 @@
 import pynvml
 import pytest
 
-from lease_core.launch import AgentLaunch
-from lease_core.resources import UNIT
+from lease_core.model.resources import UNIT
+from lease_core.process_config import AgentLaunch
 from node_agent.detect import cgroups, gpus, sizes
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"

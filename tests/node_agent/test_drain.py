@@ -2,8 +2,8 @@ import pytest
 
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
-from lease_core.leases import EndCause, RevokeCause
-from lease_core.nodes import DrainReason, NodeState
+from lease_core.model.leases import EndCause, RevokeCause
+from lease_core.model.nodes import DrainReason, NodeState
 
 WAITING = ["fetching", "starting", "queued"]
 

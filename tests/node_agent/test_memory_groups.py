@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from node_agent import memory
+from node_agent.runtime import memory_cgroups as memory
 
 
 @pytest.fixture

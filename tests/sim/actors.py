@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.actors import ActorSpec
 from lease_core.calls.callers import Callers
 from lease_core.calls.wire import RAISED, SAVE, START, VALUE
-from lease_core.leases import LeaseKind
-from leaselet.dispatch.actor import ActorCaller
-from leaselet.dispatch.calls import Call
+from lease_core.model.actors import ActorSpec
+from lease_core.model.leases import LeaseKind
+from leaselet._dispatch.actor_caller import ActorCaller
+from leaselet._dispatch.calls import Call
 from tests.sim.cluster import request
 
 

@@ -6,24 +6,24 @@ from random import Random
 
 from msgspec.structs import replace
 
-from cluster_mgr.blobs import DeleteBlob
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.durable import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.objects.directory import DeleteBlob
+from cluster_mgr.store_effects import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.arrays import parse_array
 from lease_core.effects import Send
-from lease_core.jobs import Command, Gang, JobSpec, Layout
-from lease_core.leases import OCCUPYING, Account, EndCause, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
-from lease_core.nodes import DrainReason, NodeSpec
-from lease_core.queues import QueueSpec
-from lease_core.resources import UNIT, Demand, Room, custom_amounts
+from lease_core.model.job_arrays import parse_array
+from lease_core.model.jobs import Command, Gang, JobSpec, Layout
+from lease_core.model.leases import OCCUPYING, Account, EndCause, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
+from lease_core.model.nodes import DrainReason, NodeSpec
+from lease_core.model.queues import QueueSpec
+from lease_core.model.resources import UNIT, Demand, Room, custom_amounts
 from local_mgr import effects as e
-from node_agent.blobs.fetches import Download, Evict
-from node_agent.commands.foreman import FindPorts, RunCommand, SignalCommand
-from node_agent.node import HEAD, Exit, ExtendFences, Node
-from node_agent.peers import peer_address
-from node_agent.stage import AsClient, Upload, is_seat
+from node_agent.core.actor_host import AsClient, Upload, is_seat
+from node_agent.core.command_manager import FindPorts, RunCommand, SignalCommand
+from node_agent.core.node_manager import HEAD, Exit, ExtendFences, Node
+from node_agent.core.peer_view import peer_address
+from node_agent.core.pull_manager import Download, Evict
 from tests.sim.network import Host, Network
 
 

@@ -7,14 +7,14 @@ from concurrent.futures import Future
 from lease_core import messages as m
 from lease_core.calls.wire import RECORD, VALUE, Bundle, Definition
 from lease_core.effects import CloseLink, Log, Send
-from lease_core.leases import EndCause
-from leaselet.dispatch.calls import Call, Cost, Dial, Fail, Notify, Resolve
-from leaselet.dispatch.pool import Pool
-from leaselet.dispatch.router import Router
+from lease_core.model.leases import EndCause
+from leaselet._dispatch.calls import Call, Cost, Dial, Fail, Notify, Resolve
+from leaselet._dispatch.client_state import Router
+from leaselet._dispatch.executor_leases import Pool
 from local_mgr import effects as e
-from node_agent.commands.foreman import RunCommand, SignalCommand
-from node_agent.node import ExtendFences
-from node_agent.stage import is_seat
+from node_agent.core.actor_host import is_seat
+from node_agent.core.command_manager import RunCommand, SignalCommand
+from node_agent.core.node_manager import ExtendFences
 from tests.sim.actors import Instance
 from tests.sim.cluster import AgentHost, Caller
 from tests.sim.network import Host

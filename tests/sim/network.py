@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import fields
 
 from lease_core.effects import CloseLink, Log, Pace, Send
-from lease_core.leases import LeaseInfo, LeaseRequest
 from lease_core.messages import Heard, Status
-from lease_core.nodes import NodeLoad, NodeSpec
-from lease_core.resources import UNIT
+from lease_core.model.leases import LeaseInfo, LeaseRequest
+from lease_core.model.nodes import NodeLoad, NodeSpec
+from lease_core.model.resources import UNIT
 from lease_core.rpc import codec
 
 

@@ -6,9 +6,9 @@ from random import Random
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.nodes import DrainReason, Mark
-from lease_core.queues import QueueSpec
-from leaselet.dispatch.pool import PoolSettings
+from lease_core.model.nodes import DrainReason, Mark
+from lease_core.model.queues import QueueSpec
+from leaselet._dispatch.executor_leases import PoolSettings
 from tests.sim.actors import Handle, actor_spec, check_logs, create
 from tests.sim.cluster import Cluster, check_ledger, request
 from tests.sim.hosts import PoolClient, RawClient, WorkingAgent

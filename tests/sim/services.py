@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from lease_core import messages as m
-from lease_core.jobs import Command
-from lease_core.leases import LeaseKind
-from lease_core.services import Probe, Role, ServiceSpec, Template
-from leaselet.dispatch.calls import Call, Cost
-from leaselet.dispatch.elastic import ElasticPool, Hooks
-from leaselet.dispatch.pool import PoolSettings
+from lease_core.model.jobs import Command
+from lease_core.model.leases import LeaseKind
+from lease_core.model.services import Probe, Role, ServiceSpec, Template
+from leaselet._dispatch.calls import Call, Cost
+from leaselet._dispatch.elastic_leases import ElasticPool, Hooks
+from leaselet._dispatch.executor_leases import PoolSettings
 from tests.sim.cluster import request
 from tests.sim.hosts import BUNDLE
 

@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster_mgr import desk
-from cluster_mgr.actors import Actors
-from cluster_mgr.jobs import attempts
+from cluster_mgr.control import api_handler as desk
 from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.workloads.actors.controller import Actors
+from cluster_mgr.workloads.jobs import attempts
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.calls.callers import Caller
 from lease_core.effects import Send
-from lease_core.journal import Journal
-from lease_core.resources import Room
-from node_agent.commands.foreman import Foreman
-from node_agent.node import Node
+from lease_core.messages.resend_buffer import Journal
+from lease_core.model.resources import Room
+from node_agent.core.command_manager import Foreman
+from node_agent.core.node_manager import Node
 from tests.sim.scenario import Scenario
 
 SEEDS = 500

@@ -8,15 +8,15 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.head.web import census
-from lease_core.actors import ActorState
-from lease_core.history import OUTCOMES
-from lease_core.jobs import JobState
-from lease_core.leases import LeaseState
-from lease_core.nodes import NodeState
-from lease_core.resources import UNIT
-from lease_core.services import MemberState
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.web import cluster_totals as census
+from lease_core.model.actors import ActorState
+from lease_core.model.events import OUTCOMES
+from lease_core.model.jobs import JobState
+from lease_core.model.leases import LeaseState
+from lease_core.model.nodes import NodeState
+from lease_core.model.resources import UNIT
+from lease_core.model.services import MemberState
 
 # Each has its own metrics, as their units differ. Custom resources are unbounded, and so are left out.
 _RESOURCES = {"cpus": ("cpus", "CPUs", UNIT), "gpus": ("gpus", "GPUs", UNIT), "memory": ("memory_bytes", "Memory", 1)}

@@ -10,17 +10,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from cluster_mgr import explain
-from cluster_mgr.coordinator import Coordinator
-from cluster_mgr.head.web import census
-from cluster_mgr.line import Ticket, group_of
-from cluster_mgr.view import NodeView
-from lease_core.history import Span
-from lease_core.leases import Instant
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.web import cluster_totals as census
+from cluster_mgr.planning import wait_reasons as explain
+from cluster_mgr.scheduling.cluster_view import NodeView
+from cluster_mgr.scheduling.pending import Ticket, group_of
+from lease_core.model.events import Span
+from lease_core.model.leases import Instant
+from lease_core.model.nodes import GONE, NodeState
+from lease_core.model.resources import UNIT, Amounts, describe_amount
 from lease_core.names import printable, some
-from lease_core.nodes import GONE, NodeState
 from lease_core.quantities import format_duration, format_number, format_size
-from lease_core.resources import UNIT, Amounts, describe_amount
 
 Row = dict[str, Any]
 

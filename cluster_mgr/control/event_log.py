@@ -1,0 +1,85 @@
+"""The head's memory of what has happened lately. It is bounded, and is not stored."""
+
+import functools
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from cluster_mgr.scheduling.lease_table import Holding, Holdings
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.model.events import REQUEUED, Ending, Event, Span
+from lease_core.model.leases import GRANTED, EndCause, Instant
+
+# Leases end like this all day, which is no news.
+_ROUTINE = (EndCause.RETURNED, EndCause.WITHDRAWN, EndCause.REVOKED)
+_PAGE_EVENTS = 2000
+
+
+class Chronicle:
+    def __init__(self, holdings: Holdings, now: Instant, unix_offset_s: float) -> None:
+        self.unix_offset_s = unix_offset_s
+        # Tells this head's events from an earlier one's, whose numbers they repeat.
+        self.started_at = now + unix_offset_s
+        self.events: deque[Event] = deque(maxlen=limits.MAX_EVENTS)
+        self.event_counts: Counter[str] = Counter()
+        self.outcome_counts: Counter[str] = Counter()
+        self._holdings = holdings
+        self._spans: deque[Span] = deque(maxlen=limits.MAX_SPANS)
+
+    def note(self, kind: str, fields: dict[str, Any], now: Instant) -> None:
+        self.event_counts[kind] += 1
+        # Executors that share a full cluster are recalled several times a second, which would drown all else.
+        if kind != "lease recalled":
+            number = self.events[-1].number + 1 if self.events else 1
+            self.events.append(Event(number, now + self.unix_offset_s, kind, fields))
+
+    def on_endings(self, node: str, endings: Iterable[Ending], now: Instant) -> None:
+        at = now + self.unix_offset_s
+        for end in endings:
+            revoked_at = None if end.revoked_s is None else at - end.revoked_s
+            account, demand, outcome = _shared(end.account), _shared(end.demand), _shared(end.outcome)
+            times = at - end.granted_s, revoked_at, at - end.ended_s
+            self._keep(Span(end.id, _shared(node), end.kind, account, demand, *times, outcome))
+            if outcome == REQUEUED:
+                self.note("lease requeued", {"lease": end.id, "node": node}, now)
+            elif outcome not in _ROUTINE:
+                self.note("lease ended", {"lease": end.id, "node": node, "cause": outcome}, now)
+
+    def on_node_gone(self, node: str, now: Instant) -> None:
+        for span in self._live(self._holdings.on_node(node), now, EndCause.NODE_LOST.value):
+            self._keep(span)
+
+    def read_events(self, question: m.ReadEvents) -> m.EventPage:
+        after = question.after if question.head == self.started_at else 0
+        skipped = max(0, after - self.events[0].number + 1) if self.events else 0
+        return m.EventPage(self.started_at, tuple(islice(self.events, skipped, skipped + _PAGE_EVENTS)))
+
+    def list_spans(self, question: m.ListSpans, now: Instant) -> m.SpanList:
+        return m.SpanList(now + self.unix_offset_s, tuple(self.spans(question.last_s, now)))
+
+    def spans(self, last_s: float, now: Instant, nodes: Iterable[str] | None = None) -> list[Span]:
+        """Of the live leases, and of those that have ended that lately."""
+        since, wanted = now + self.unix_offset_s - last_s, None if nodes is None else set(nodes)
+        ended = [span for span in self._spans if span.ended_at >= since and (wanted is None or span.node in wanted)]
+        held = self._holdings if wanted is None else (one for node in wanted for one in self._holdings.on_node(node))
+        return [*ended, *self._live(held, now)]
+
+    def _live(self, holdings: Iterable[Holding], now: Instant, outcome: str = "") -> Iterator[Span]:
+        for holding in holdings:
+            if (info := holding.info).state in GRANTED:
+                granted_at = holding.since + self.unix_offset_s
+                revoked_at = None if info.revoked_s is None else granted_at + info.age_s - info.revoked_s
+                times = granted_at, revoked_at, now + self.unix_offset_s
+                yield Span(info.id, info.node, info.kind, info.account, info.shape.demand, *times, outcome)
+
+    def _keep(self, span: Span) -> None:
+        self._spans.append(span)
+        self.outcome_counts[span.outcome] += 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(value: Any) -> Any:
+    """One copy for all the spans that have an equal one."""
+    return value

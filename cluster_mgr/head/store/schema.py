@@ -1,0 +1,183 @@
+"""The head's tables, the same in SQLite and PostgreSQL. Every method blocks."""
+
+import json
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from cluster_mgr.head.store.job_logs import Execute, LogTable
+from cluster_mgr.store_effects import Saved, SaveLog, StoredNode, Table
+from cluster_mgr.workloads.services.replicas import PREFIX
+from lease_core.messages import ReadLogs
+from lease_core.model.jobs import LogChunk
+from lease_core.model.nodes import Mark, NodeSpec, NodeState
+from lease_core.model.resources import UNIT, Room
+
+# The statements that lead from each format to the next. A released entry never changes, and each
+# format has a fixture in tests/fixtures.
+MIGRATIONS: list[list[str]] = [
+    [
+        "CREATE TABLE leaselet_nodes"
+        " (name TEXT PRIMARY KEY, state TEXT NOT NULL, mark TEXT NOT NULL, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_leader (epoch BIGINT NOT NULL, beat BIGINT NOT NULL, is_held INTEGER NOT NULL)",
+        "INSERT INTO leaselet_leader VALUES (0, 0, 0)",
+    ],
+    [
+        "CREATE TABLE leaselet_queues (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_jobs (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_progress (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_items (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_logs (seq BIGINT PRIMARY KEY, job TEXT NOT NULL, item BIGINT NOT NULL,"
+        " attempt BIGINT NOT NULL, member BIGINT NOT NULL, place BIGINT NOT NULL, is_stderr INTEGER NOT NULL,"
+        " size BIGINT NOT NULL, data BYTEA NOT NULL, UNIQUE (job, item, attempt, member, place))",
+        "CREATE INDEX leaselet_logs_by_job ON leaselet_logs (job, seq)",
+    ],
+    ["CREATE TABLE leaselet_actors (name TEXT PRIMARY KEY, details TEXT NOT NULL)"],
+    [
+        "CREATE TABLE leaselet_services (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+        "CREATE TABLE leaselet_members (name TEXT PRIMARY KEY, details TEXT NOT NULL)",
+    ],
+]
+
+
+class StoreError(Exception):
+    """Its message is for the operator, and has no password in it."""
+
+
+class Deposed(StoreError):
+    """Another head has taken over."""
+
+
+@dataclass(slots=True)
+class Changes:
+    """None deletes."""
+
+    nodes: dict[str, StoredNode | None] = field(default_factory=dict)
+    rows: dict[tuple[Table, str], str | None] = field(default_factory=dict)
+    logs: list[SaveLog] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.nodes) + len(self.rows) + len(self.logs)
+
+    def then(self, later: "Changes") -> "Changes":
+        return Changes(self.nodes | later.nodes, self.rows | later.rows, self.logs + later.logs)
+
+
+class Store(ABC):
+    """In a shared one, each write is checked against the leader's row, so a deposed head's all fail."""
+
+    # Whether other heads can use it too, and so must be watched for.
+    is_shared: bool
+    name: str
+
+    def __init__(self) -> None:
+        self._epoch = -1
+        self._logs = LogTable()
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[Execute]:
+        """Raises StoreError, having changed nothing, or is durable when it ends."""
+
+    def migrate(self, execute: Execute, tables: set[str]) -> None:
+        if "leaselet_format" not in tables:
+            execute("CREATE TABLE leaselet_format (version INTEGER NOT NULL)")
+            execute("INSERT INTO leaselet_format VALUES (0)")
+        for version, statements in list(enumerate(MIGRATIONS, 1))[self.check_format(execute) :]:
+            for statement in statements:
+                execute(statement)
+            execute("UPDATE leaselet_format SET version = ?", (version,))
+
+    def check_format(self, execute: Execute) -> int:
+        row = execute("SELECT version FROM leaselet_format").fetchone()
+        if row is None or not isinstance(row[0], int) or row[0] < 0:
+            raise self.damaged("it has no format version")
+        if row[0] > len(MIGRATIONS):
+            formats = f"format {row[0]}, and this one reads up to {len(MIGRATIONS)}"
+            raise StoreError(f"the store {self.name} is from a newer Leaselet ({formats}); upgrade Leaselet")
+        return row[0]
+
+    def damaged(self, how: str) -> StoreError:
+        return StoreError(f"the store {self.name} is damaged: {how}; restore it, or move it away to start afresh")
+
+    def leader(self) -> tuple[int, int, bool]:
+        """The epoch, the count of its renewals, and whether a head has it."""
+        with self.transaction() as execute:
+            row = execute("SELECT epoch, beat, is_held FROM leaselet_leader").fetchone()
+        if row is None:
+            raise self.damaged("its leader's row is missing")
+        return row[0], row[1], bool(row[2])
+
+    def take_over(self, epoch: int, beat: int) -> bool:
+        """Fails if the leader's row has changed since it was read."""
+        with self.transaction() as execute:
+            statement = "UPDATE leaselet_leader SET epoch = epoch + 1, is_held = 1 WHERE epoch = ? AND beat = ?"
+            has_won: bool = execute(statement, (epoch, beat)).rowcount == 1
+        if has_won:
+            self._epoch = epoch + 1
+        return has_won
+
+    def resign(self) -> None:
+        with self.transaction() as execute:
+            execute("UPDATE leaselet_leader SET is_held = 0 WHERE epoch = ?", (self._epoch,))
+
+    def write(self, changes: Changes) -> None:
+        """All or none. It also renews the leadership, with or without changes."""
+        with self.transaction() as execute:
+            renewal = "UPDATE leaselet_leader SET beat = beat + 1 WHERE epoch = ?"
+            if self.is_shared and execute(renewal, (self._epoch,)).rowcount != 1:
+                raise Deposed("another head has taken over")
+            for name, node in changes.nodes.items():
+                execute("DELETE FROM leaselet_nodes WHERE name = ?", (name,))
+                if node:
+                    row = name, node.state.value, node.mark.value, _details(node)
+                    execute("INSERT INTO leaselet_nodes VALUES (?, ?, ?, ?)", row)
+            self._logs.append(execute, changes.logs)
+            for (table, name), text in changes.rows.items():
+                if text is None:
+                    execute(f"DELETE FROM leaselet_{table} WHERE name = ?", (name,))
+                    if table in (Table.JOBS, Table.SERVICES):
+                        self._logs.forget(execute, name if table is Table.JOBS else PREFIX + name)
+                else:
+                    replacing = "ON CONFLICT (name) DO UPDATE SET details = excluded.details"
+                    execute(f"INSERT INTO leaselet_{table} VALUES (?, ?) {replacing}", (name, text))
+
+    def read_logs(self, question: ReadLogs) -> tuple[list[LogChunk], int]:
+        with self.transaction() as execute:
+            return self._logs.read(execute, question)
+
+    def load(self) -> Saved:
+        with self.transaction() as execute:
+            rows = execute("SELECT name, state, mark, details FROM leaselet_nodes").fetchall()
+            others = {table: dict(execute(f"SELECT name, details FROM leaselet_{table}").fetchall()) for table in Table}
+        try:
+            return Saved([_read_node(*row) for row in sorted(rows)], others)
+        except (ValueError, KeyError, TypeError) as error:
+            raise self.damaged(f"a node's row cannot be read ({error!r})") from None
+
+
+def _details(node: StoredNode) -> str:
+    spec, total = node.spec, node.spec.total
+    details = {
+        "incarnation": spec.incarnation,
+        "address": spec.address,
+        "cpus": total.cpus,
+        "memory": total.memory,
+        "slots": total.slots,
+        "custom": dict(total.custom),
+        "gpu_ids": spec.gpu_ids,
+        "labels": dict(spec.labels),
+        "python": spec.python,
+        "message": node.message,
+        "mark_is_news": node.mark_is_news,
+    }
+    return json.dumps(details)
+
+
+def _read_node(name: str, state: str, mark: str, details: str) -> StoredNode:
+    saved = json.loads(details)
+    gpu_ids, custom, labels = tuple(saved["gpu_ids"]), saved["custom"].items(), saved["labels"].items()
+    total = Room(saved["cpus"], (UNIT,) * len(gpu_ids), saved["memory"], saved["slots"], tuple(sorted(custom)))
+    spec = NodeSpec(
+        name, saved["incarnation"], saved["address"], total, gpu_ids, tuple(sorted(labels)), saved["python"]
+    )
+    return StoredNode(spec, NodeState(state), Mark(mark), saved["message"], saved["mark_is_news"])

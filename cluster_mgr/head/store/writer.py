@@ -1,0 +1,157 @@
+"""Keeps the head's claim on the store, and writes to it in groups, off the loop's thread."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import structlog
+
+from cluster_mgr.head.store.schema import Changes, Deposed, Store, StoreError
+from cluster_mgr.store_effects import (
+    AnswerWhenSaved,
+    AnswerWithLogs,
+    Save,
+    SaveLog,
+    SaveRow,
+    SendWhenSaved,
+    StoreEffect,
+)
+from lease_core import limits
+from lease_core.effects import Send
+from lease_core.errors import ErrorCode
+from lease_core.messages import LogPage, Message, Refused
+
+_RENEW_EVERY_S = 1.0
+_WATCH_EVERY_S = 0.2
+# A head stops this long before a standby may start, which allows for clocks that run at different rates.
+_MARGIN_S = 1.0
+
+
+def _now() -> float:
+    # Unlike the monotonic clock, it counts the time that the machine was suspended.
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+class Keeper:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._log = structlog.get_logger()
+        self._leads_until = 0.0
+        self._changes = Changes()
+        self._orders: deque[SendWhenSaved] = deque()
+        self._waiting: list[AnswerWhenSaved | AnswerWithLogs] = []
+        self._has_work = asyncio.Event()
+        # One, so that a write that was given up on cannot overlap the next.
+        self._thread = ThreadPoolExecutor(1)
+
+    @property
+    def is_leader(self) -> bool:
+        """Judged by this machine's clock alone, from before the last renewal was sent."""
+        return _now() < self._leads_until
+
+    async def become_leader(self) -> None:
+        """Waits until the active head has resigned, or has not renewed for the length of a term."""
+        seen, seen_at, last_error = None, 0.0, ""
+        while True:
+            try:
+                epoch, beat, is_held = row = await asyncio.to_thread(self._store.leader)
+                if row != seen:
+                    if seen is None and is_held and self._store.is_shared:
+                        self._log.info("standing by", store=self._store.name)
+                    seen, seen_at = row, _now()
+                asked_at = _now()
+                is_free = not is_held or not self._store.is_shared or asked_at - seen_at >= limits.HEAD_TERM_S
+                if is_free and await asyncio.to_thread(self._store.take_over, epoch, beat):
+                    self._renewed(asked_at)
+                    return
+            except StoreError as error:
+                if not self._store.is_shared:
+                    raise
+                if last_error != (last_error := str(error)):
+                    self._log.warning("standing by without the store", why=last_error)
+            await asyncio.sleep(_WATCH_EVERY_S)
+
+    def take(self, effect: StoreEffect) -> None:
+        match effect:
+            case SaveRow():
+                self._changes.rows[effect.table, effect.name] = effect.text
+            case Save():
+                self._changes.nodes[effect.name] = effect.node
+            case SaveLog():
+                self._changes.logs.append(effect)
+            case SendWhenSaved():
+                self._orders.append(effect)
+            case _:
+                self._waiting.append(effect)
+        self._has_work.set()
+
+    async def keep(self, send: Callable[[Send], None], undo: Callable[[Message], None]) -> None:
+        """Returns when another head has taken over. What comes during one write all goes in the next."""
+        failure = ""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RENEW_EVERY_S):
+                    await self._has_work.wait()
+            self._has_work.clear()
+            waiting, self._waiting, order_count = self._waiting, [], len(self._orders)
+            try:
+                await self._write()
+                failure = ""
+            except Deposed:
+                self._leads_until = 0.0
+                return
+            except StoreError as error:
+                if failure != (failure := str(error)):
+                    self._log.error("cannot write to the store; trying again", why=failure)
+            for _ in range(0 if failure else order_count):
+                order = self._orders.popleft()
+                send(Send(order.link, order.message))
+            for answer in waiting:
+                if isinstance(answer, AnswerWithLogs):
+                    send(answer.asker.answer(await self._read_logs(answer, is_behind=bool(failure))))
+                elif not failure:
+                    send(answer.asker.answer(answer.message))
+                else:
+                    fate = "that was not accepted" if answer.undo else "that is in force, but may not outlast a restart"
+                    send(answer.asker.answer(Refused(ErrorCode.STORE_FAILED, f"{fate}: {failure}")))
+                    if answer.undo:
+                        undo(answer.undo)
+
+    async def _read_logs(self, ask: AnswerWithLogs, is_behind: bool) -> Message:
+        loop = asyncio.get_running_loop()
+        try:
+            chunks, cursor = await loop.run_in_executor(self._thread, self._store.read_logs, ask.question)
+        except StoreError as error:
+            return Refused(ErrorCode.STORE_FAILED, str(error))
+        return LogPage(tuple(chunks), cursor, ask.has_ended and not is_behind)
+
+    async def until_lapsed(self) -> None:
+        while self.is_leader:  # noqa: ASYNC110
+            await asyncio.sleep(_WATCH_EVERY_S if self._store.is_shared else limits.HEAD_TERM_S)
+
+    async def resign(self) -> None:
+        """Spares a standby the wait."""
+        with contextlib.suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_RENEW_EVERY_S):
+                await self._write()
+                self._leads_until = 0.0
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._store.resign)
+
+    async def _write(self) -> None:
+        changes, self._changes = self._changes, Changes()
+        if changes or self._store.is_shared:
+            asked_at = _now()
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._store.write, changes)
+            except BaseException:
+                self._changes = changes.then(self._changes)
+                raise
+            if self.is_leader:
+                self._renewed(asked_at)
+
+    def _renewed(self, asked_at: float) -> None:
+        self._leads_until = asked_at + limits.HEAD_TERM_S - _MARGIN_S if self._store.is_shared else math.inf

@@ -1,0 +1,82 @@
+"""The web port. What serves it is loaded at the first visit, as it is slow to import and most heads get none."""
+
+import asyncio
+import contextlib
+import importlib
+import socket
+from collections.abc import Iterator
+
+import structlog
+
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.advertised_address import host_to_dial
+from cluster_mgr.head.web.signed_urls import Keys
+from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, join_address, split_address
+from lease_core.auth.tls import Security
+from lease_core.messages import Dashboard
+from lease_core.process_config import HeadLaunch
+from lease_core.server.driver import Host
+from lease_core.server.grpc_server import cannot_listen
+
+
+class Door:
+    def __init__(self, launch: HeadLaunch, security: Security) -> None:
+        """Binds, and does not listen yet: a standby's mistakes must show at once, but it has nothing to serve."""
+        if launch.dashboard:
+            host, port = split_address("--dashboard", launch.dashboard, DEFAULT_WEB_PORT)
+        else:
+            host, port = LOOPBACK, DEFAULT_WEB_PORT * (split_address("--listen", launch.listen)[1] == DEFAULT_PORT)
+        self._asked_for = join_address(host, port) if launch.dashboard else None
+        with self._else_any_port():
+            self._socket = _bind(host, port)
+        self._name = host_to_dial(host)
+        self._tls = security.web_context(host, self._name)
+        self._keys = Keys(launch.token)
+        self.url = ""
+
+    def find(self) -> Dashboard:
+        return Dashboard(f"{self.url}/{self._keys.for_page()}/", f"{self.url}/{self._keys.for_metrics()}/metrics")
+
+    def open(self) -> None:
+        # A port that is only bound can still be taken, such as by the head that this one stood by for.
+        with self._else_any_port():
+            self._socket.listen()
+        self._socket.listen()
+        self.url = f"{'https' if self._tls else 'http'}://{join_address(self._name, self._socket.getsockname()[1])}"
+
+    async def serve(self, head: Host, coordinator: Coordinator) -> None:
+        """Never returns, as the head would end with it."""
+        loop, knocked = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._socket.fileno(), knocked.set)
+        try:
+            await knocked.wait()
+        finally:
+            loop.remove_reader(self._socket.fileno())
+        try:
+            site = await asyncio.to_thread(importlib.import_module, "cluster_mgr.head.web.routes")
+            await site.Site(head, coordinator, self._keys).start(self._socket, self._tls)
+        except Exception:
+            # Such as when Leaselet has been upgraded under this process.
+            structlog.get_logger().exception("no dashboard or metrics until the head is restarted")
+            self._socket.close()
+        await asyncio.Future()
+
+    @contextlib.contextmanager
+    def _else_any_port(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._asked_for:
+                raise cannot_listen(self._asked_for, error, "--dashboard") from None
+            self._socket = _bind(LOOPBACK, 0)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, kind, _, _, target = min(found, key=lambda one: one[0] != socket.AF_INET)
+    with contextlib.ExitStack() as on_failure:
+        listener = on_failure.enter_context(socket.socket(family, kind))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(target)
+        on_failure.pop_all()
+        return listener

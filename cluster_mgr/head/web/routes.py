@@ -1,0 +1,189 @@
+"""The routes, and who may use them.
+
+A browser's key is in the path and not in a cookie, so no other page can borrow it, even from another port of this host.
+"""
+
+import logging
+import re
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import TypeVar
+
+import msgspec
+import structlog
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.head.web import metrics, overview
+from cluster_mgr.head.web.signed_urls import Access, Keys
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.errors import ErrorCode, LimitExceeded
+from lease_core.names import check_name, check_text, printable, some
+from lease_core.quantities import parse_duration
+from lease_core.server.driver import Host
+
+_T = TypeVar("_T")
+
+_FILES = {"": ("index.html", "text/html"), "style.css": ("style.css", "text/css")}
+_FILES |= {name: (name, "text/javascript") for name in ("app.js", "dom.js", "panels.js", "dialogs.js")}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_NO_KEY = "Open the address that `leaselet dashboard` prints, or send the token as 'Authorization: Bearer <token>'."
+_STATUS = {ErrorCode.NOT_FOUND: 404, ErrorCode.INVALID: 400, ErrorCode.DRAIN_REFUSED: 409}
+
+
+class _Order(msgspec.Struct, forbid_unknown_fields=True):
+    node: str
+    deadline: str = ""
+    message: str = ""
+
+
+class _Refusal(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Site:
+    def __init__(self, head: Host, coordinator: Coordinator, keys: Keys) -> None:
+        self._head = head
+        self._coordinator = coordinator
+        self._keys = keys
+        self._registry = metrics.registry(coordinator)
+        self._api: dict[tuple[str, str], Callable[[web.BaseRequest], Awaitable[object]]] = {
+            ("GET", "api/overview"): self._overview,
+            ("GET", "api/why"): self._why,
+            ("GET", "api/logs"): self._logs,
+            ("GET", "api/preview"): self._preview,
+            ("POST", "api/drain"): self._drain,
+            ("POST", "api/cordon"): self._cordon,
+            ("POST", "api/uncordon"): self._uncordon,
+        }
+
+    async def start(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        # Its log would quote a malformed request, key and all.
+        silent = logging.Logger("web", logging.CRITICAL)
+        runner = web.ServerRunner(web.Server(self._handle, access_log=None, logger=silent, handler_cancellation=True))
+        await runner.setup()
+        await web.SockSite(runner, listener, ssl_context=tls).start()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            response = await self._route(request)
+        except _Refusal as refusal:
+            response = web.Response(status=refusal.status, text=str(refusal))
+        except (ValueError, LimitExceeded, msgspec.DecodeError) as error:
+            response = web.Response(status=400, text=printable(str(error))[: limits.MAX_TEXT_CHARS])
+        except web.HTTPException:
+            raise
+        except Exception:
+            structlog.get_logger().exception("the dashboard failed")
+            response = web.Response(status=500, text="The head could not answer; its log says why.")
+        if response.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _route(self, request: web.BaseRequest) -> web.Response:
+        path = request.path.removeprefix("/")
+        key, slash, rest = path.partition("/")
+        access = self._keys.access(key, request.headers.get("Authorization", ""))
+        # No route has a dash in it.
+        path = rest if "-" in key else path
+        if access is Access.NONE or (access is Access.METRICS and path != "metrics"):
+            raise _Refusal(401, _NO_KEY)
+        if request.method == "POST":
+            _check_origin(request)
+        if action := self._api.get((request.method, path)):
+            return web.Response(body=msgspec.json.encode(await action(request)), content_type="application/json")
+        if request.method != "GET" or (path not in _FILES and path != "metrics"):
+            raise _Refusal(404, f"There is no {request.method} of that.")
+        if path == "metrics":
+            encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+            return web.Response(body=encode(self._registry), headers={"Content-Type": content_type})
+        if key and not slash and not path:
+            # The page names all else relative to its own folder.
+            return web.Response(status=307, headers={"Location": f"{request.rel_url.raw_path}/"})
+        name, content_type = _FILES[path]
+        body = (files(__package__) / "static" / name).read_bytes()
+        return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+    async def _overview(self, request: web.BaseRequest) -> object:
+        wanted = msgspec.convert(dict(request.query), overview.Wanted, strict=False)
+        return overview.of(self._coordinator, wanted, time.monotonic())
+
+    async def _why(self, request: web.BaseRequest) -> object:
+        return (await self._ask(m.Why(_name(request, "id")), m.Explanation)).text
+
+    async def _logs(self, request: web.BaseRequest) -> object:
+        if not re.fullmatch("[0-9]{1,18}", cursor := request.query.get("cursor", "0")):
+            raise ValueError("cursor must be 0, or that of the last page")
+        page = await self._ask(m.ReadLogs(_name(request, "id"), int(cursor)), m.LogPage)
+        # As bytes, since a character can be split between two pages.
+        data = b"".join(chunk.payload for chunk in page.chunks)
+        return {"data": data, "cursor": page.cursor, "has_ended": page.has_ended}
+
+    async def _preview(self, request: web.BaseRequest) -> object:
+        moves = (await self._ask(m.PreviewDrain((_name(request, "node"),)), m.MoveList)).moves
+        return [
+            {
+                "id": move.id,
+                "user": printable(move.user),
+                "holds": move.demand.describe(),
+                "to": some(move.targets),
+                "note": printable(move.note),
+            }
+            for move in moves
+        ]
+
+    async def _drain(self, request: web.BaseRequest) -> object:
+        order = await _read_order(request)
+        deadline_s = parse_duration("the deadline", order.deadline) if order.deadline.strip() else None
+        return await self._give(
+            m.Drain(order.node, deadline_s=deadline_s, message=check_text("the note", order.message))
+        )
+
+    async def _cordon(self, request: web.BaseRequest) -> object:
+        return await self._give(m.Cordon((await _read_order(request)).node))
+
+    async def _uncordon(self, request: web.BaseRequest) -> object:
+        return await self._give(m.Uncordon((await _read_order(request)).node))
+
+    async def _give(self, order: m.Message) -> object:
+        return {"state": (await self._ask(order, m.NodeList)).nodes[0].load.state}
+
+    async def _ask(self, message: m.Message, expected: type[_T]) -> _T:
+        answer = await self._head.exchange(m.Ask(0, message))
+        assert isinstance(answer, m.Answer)
+        if isinstance(answer.message, m.Refused):
+            raise _Refusal(_STATUS.get(answer.message.code, 503), printable(answer.message.message))
+        assert isinstance(answer.message, expected)
+        return answer.message
+
+
+def _check_origin(request: web.BaseRequest) -> None:
+    """Even a page that has learnt a key can give no order: JSON needs a preflight, and none is ever granted."""
+    is_foreign = request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin"
+    if is_foreign or request.content_type != "application/json":
+        raise _Refusal(403, "Orders must be JSON, and come from the dashboard's own page.")
+
+
+def _name(request: web.BaseRequest, field: str) -> str:
+    return check_name(field, request.query.get(field, ""))
+
+
+async def _read_order(request: web.BaseRequest) -> _Order:
+    order = msgspec.json.decode(await request.read(), type=_Order)
+    check_name("node", order.node)
+    return order

@@ -1,0 +1,216 @@
+"""What a cluster manager believes about nodes. It is a hint: each node's ledger has the last word."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from sortedcontainers import SortedList
+
+from lease_core.effects import Link
+from lease_core.model.labels import unmatched
+from lease_core.model.leases import Shape, Strategy
+from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
+from lease_core.model.resources import Demand, Room
+
+# Indexes kept for shapes that nothing waits with, as most shapes come again.
+_SPARE_INDEXES = 32
+
+# Lower is better: (wastes a GPU node, the strategy's score).
+Rank = tuple[bool, float]
+
+
+@dataclass(slots=True, eq=False)
+class NodeView:
+    spec: NodeSpec
+    load: NodeLoad
+    # Empty while the node cannot be reached.
+    link: Link
+    # The reported room, less the proposals.
+    room: Room
+    # What has been sent to the node and is not yet counted in its load, by lease id.
+    proposals: dict[str, Demand] = field(default_factory=dict)
+    blobs: set[str] = field(default_factory=set)
+    # What the open plans have evicted, by lease id, each with its devices.
+    leaving: dict[str, tuple[Demand, tuple[int, ...]]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def devices(self, gpu_ids: Iterable[str]) -> tuple[int, ...]:
+        return tuple(map(self.spec.gpu_ids.index, gpu_ids))
+
+    def future_room(self, also_leaving: Iterable[tuple[Demand, tuple[int, ...]]] = ()) -> Room:
+        room = self.load.free
+        for demand, devices in (*self.leaving.values(), *also_leaving):
+            room = room.give(demand, devices)
+        for demand in self.proposals.values():
+            room = room.without(demand)
+        return room
+
+
+def is_feasible(shape: Shape, spec: NodeSpec) -> bool:
+    """Whether the node would do if it were empty."""
+    return (
+        shape.node in ("", spec.name)
+        and shape.python in ("", spec.python)
+        and spec.total.fits(shape.demand)
+        and not unmatched(shape.selectors, spec.labels)
+    )
+
+
+def rank(shape: Shape, node: NodeView) -> Rank:
+    if shape.strategy is Strategy.SPREAD:
+        return False, 0.0
+    total, room = node.spec.total, node.room
+    use = max(_use(total.cpus, room.cpus), _use(total.memory, room.memory))
+    wastes_gpus = bool(total.gpus) and not shape.demand.gpus
+    if shape.strategy is Strategy.PACK:
+        return wastes_gpus, -max(use, _use(sum(total.gpus), sum(room.gpus)))
+    return wastes_gpus, use if use >= 0.5 else 0.0
+
+
+def _use(total: int, free: int) -> float:
+    return (total - free) / total if total else 0.0
+
+
+@dataclass(slots=True)
+class Candidates:
+    """The nodes for one shape. Only those that changed since the last decision are looked at again."""
+
+    stale: set[str]
+    feasible: set[str] = field(default_factory=set)
+    # The available nodes, best first.
+    ranked: "SortedList[tuple[Rank, str]]" = field(default_factory=SortedList)
+    ranks: dict[str, Rank] = field(default_factory=dict)
+
+
+class View:
+    def __init__(self, *, is_heads: bool) -> None:
+        self.nodes: dict[str, NodeView] = {}
+        self.by_link: dict[Link, NodeView] = {}
+        # Rises whenever a decision might come out differently.
+        self.version = 0
+        # Rises when the set of feasible nodes might have changed.
+        self.membership = 0
+        # Only the head may place on a contended node.
+        self.is_heads = is_heads
+        self.promises_made = 0
+        # The nodes that have each blob. An agent knows only its own.
+        self.copies: dict[str, set[str]] = {}
+        # The nodes that something is leaving.
+        self.vacated: dict[str, None] = {}
+        self._indexes: dict[Shape, Candidates] = {}
+
+    def add(self, spec: NodeSpec, load: NodeLoad, link: Link) -> NodeView:
+        if spec.name in self.nodes:
+            self.remove(spec.name)
+        node = self.nodes[spec.name] = NodeView(spec, load, "", load.free)
+        self.set_link(node, link)
+        self.membership += 1
+        self._touch(spec.name)
+        return node
+
+    def remove(self, name: str) -> None:
+        node = self.nodes.pop(name)
+        self.set_link(node, "")
+        self.set_copies(node, (), list(node.blobs))
+        self.membership += 1
+        self._touch(name)
+
+    def update(self, node: NodeView, load: NodeLoad, settled: Iterable[str] = ()) -> None:
+        """Takes a load, unless it is older than the one in hand, and drops the proposals that it counts."""
+        dropped = [key for key in settled if node.proposals.pop(key, None) is not None]
+        if load.version > node.load.version:
+            node.load = load
+        elif not dropped:
+            return
+        node.room = node.load.free
+        for demand in node.proposals.values():
+            node.room = node.room.without(demand)
+        self._touch(node.name)
+
+    def propose(self, node: NodeView, key: str, demand: Demand) -> None:
+        if key not in node.proposals:
+            node.proposals[key] = demand
+            node.room = node.room.without(demand)
+            self._touch(node.name)
+
+    def set_link(self, node: NodeView, link: Link) -> None:
+        if link != node.link:
+            if self.by_link.get(node.link) is node:
+                del self.by_link[node.link]
+            node.link = link
+            if link:
+                self.by_link[link] = node
+            self._touch(node.name)
+
+    def set_copies(self, node: NodeView, added: Iterable[str], removed: Iterable[str]) -> None:
+        for blob_id in added:
+            node.blobs.add(blob_id)
+            self.copies.setdefault(blob_id, set()).add(node.name)
+        for blob_id in node.blobs.intersection(removed):
+            node.blobs.remove(blob_id)
+            self.copies[blob_id].remove(node.name)
+            if not self.copies[blob_id]:
+                del self.copies[blob_id]
+
+    def takes_grants(self, node: NodeView) -> bool:
+        is_barred = not self.is_heads and node.load.contended
+        return bool(node.link) and node.load.state is NodeState.ALIVE and not is_barred
+
+    def available(self, shape: Shape, name: str) -> NodeView | None:
+        """The named node, if it could take the shape now."""
+        node = self.nodes.get(name)
+        if node and self.takes_grants(node) and node.room.fits(shape.demand) and is_feasible(shape, node.spec):
+            return node
+        return None
+
+    def with_future_room(self, shape: Shape, count: int, barred: Collection[NodeView]) -> NodeView | None:
+        """A node that will have room for that many leases once what is leaving has left."""
+        names = [shape.node] if shape.node else [name for _, name in self.candidates(shape).ranked]
+        for name in (*names, *self.vacated):
+            node = self.nodes.get(name)
+            is_open = node and node not in barred and self.takes_grants(node) and is_feasible(shape, node.spec)
+            if node and is_open and node.future_room().times(shape.demand) >= count:
+                return node
+        return None
+
+    def feasible(self, shape: Shape) -> Collection[str]:
+        if shape.node:
+            node = self.nodes.get(shape.node)
+            return [shape.node] if node and is_feasible(shape, node.spec) else []
+        return self.candidates(shape).feasible
+
+    def has_room(self, shape: Shape) -> bool:
+        return bool(self.available(shape, shape.node) if shape.node else self.candidates(shape).ranked)
+
+    def candidates(self, shape: Shape) -> Candidates:
+        index = self._indexes.get(shape)
+        if index is None:
+            index = self._indexes[shape] = Candidates(stale=set(self.nodes))
+        while index.stale:
+            self._reindex(shape, index, index.stale.pop())
+        return index
+
+    def prune(self, waiting: Collection[Shape]) -> None:
+        """Drops old indexes, since every change to a node costs a step in each."""
+        if len(self._indexes) > len(waiting) + 2 * _SPARE_INDEXES:
+            for shape in [shape for shape in self._indexes if shape not in waiting][:-_SPARE_INDEXES]:
+                del self._indexes[shape]
+
+    def _reindex(self, shape: Shape, index: Candidates, name: str) -> None:
+        if (old := index.ranks.pop(name, None)) is not None:
+            index.ranked.remove((old, name))
+        node = self.nodes.get(name)
+        if node is None or not is_feasible(shape, node.spec):
+            index.feasible.discard(name)
+            return
+        index.feasible.add(name)
+        if self.takes_grants(node) and node.room.fits(shape.demand):
+            index.ranks[name] = rank(shape, node)
+            index.ranked.add((index.ranks[name], name))
+
+    def _touch(self, name: str) -> None:
+        self.version += 1
+        for index in self._indexes.values():
+            index.stale.add(name)

@@ -1,0 +1,60 @@
+"""Picks a node for a request: pins, then preferences, then the strategy."""
+
+import math
+from collections import Counter
+from random import Random
+
+from cluster_mgr.scheduling.cluster_view import Candidates, NodeView, View, rank
+from lease_core.model.leases import LeaseRequest, Strategy
+
+# Managers decide at once from like views. If all took the best node, most would be rejected.
+_HYBRID_TOP_FRACTION = 0.2
+
+
+class Placer:
+    def __init__(self, view: View, random: Random) -> None:
+        self._view = view
+        self._random = random
+        self._last_spread = ""
+
+    def choose(self, request: LeaseRequest) -> NodeView | None:
+        """A node that has room now, if there is one."""
+        shape = request.shape
+        if shape.node:
+            return self._view.available(shape, shape.node)
+        if request.prefer_node and (preferred := self._view.available(shape, request.prefer_node)):
+            return preferred
+        if request.inputs and shape.strategy is Strategy.HYBRID and (stocked := self.best_stocked(request)):
+            return stocked
+        candidates = self._view.candidates(shape)
+        if not candidates.ranked:
+            return None
+        if shape.strategy is Strategy.SPREAD:
+            return self._view.nodes[self._next_in_turn(candidates)]
+        best_rank, name = candidates.ranked[0]
+        if candidates.ranks.get(request.home) == best_rank:
+            name = request.home
+        elif shape.strategy is Strategy.HYBRID:
+            name = self._among_the_best(candidates)
+        return self._view.nodes[name]
+
+    def best_stocked(self, request: LeaseRequest) -> NodeView | None:
+        """Of the nodes with room, the one that has most of the inputs, if any has some."""
+        counts = Counter(name for blob_id in request.inputs for name in self._view.copies.get(blob_id, ()))
+        nodes = filter(None, (self._view.available(request.shape, name) for name in counts))
+        return min(nodes, key=lambda node: (-counts[node.name], rank(request.shape, node), node.name), default=None)
+
+    def _next_in_turn(self, candidates: Candidates) -> str:
+        # All ranks are equal, so the list is in order of name.
+        ranked = candidates.ranked
+        after_last = ranked.bisect_right((ranked[0][0], self._last_spread))
+        self._last_spread = ranked[after_last % len(ranked)][1]
+        return self._last_spread
+
+    def _among_the_best(self, candidates: Candidates) -> str:
+        ranked = candidates.ranked
+        wastes_gpus = ranked[0][0][0]
+        # Chance must not put CPU work on a GPU node while a CPU node has room.
+        alike = ranked.bisect_left(((wastes_gpus, math.inf), ""))
+        top = max(1, int(_HYBRID_TOP_FRACTION * len(self._view.nodes)))
+        return ranked[self._random.randrange(min(top, alike))][1]

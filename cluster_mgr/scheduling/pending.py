@@ -1,0 +1,164 @@
+"""Requests that wait for a node."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, KeysView
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from sortedcontainers import SortedKeyList
+
+from cluster_mgr.scheduling.cluster_view import NodeView
+from lease_core.effects import Effect, Link
+from lease_core.model.jobs import Gang
+from lease_core.model.leases import Account, Instant, LeaseRequest, Shape
+from lease_core.model.resources import UNIT
+
+
+class Sponsor(Protocol):
+    """Stands behind a ticket that is the head's own. Both are called once the ticket is out of the line."""
+
+    def on_placed(self, ticket: Ticket, nodes: list[NodeView], now: Instant) -> list[Effect]:
+        """`nodes` has one entry for each rank."""
+
+    def on_failed(self, ticket: Ticket, why: str, now: Instant) -> list[Effect]: ...
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request that has had no final reply. The manager that it was sent to keeps it until then."""
+
+    request: LeaseRequest
+    since: Instant
+    # Breaks ties between requests of one age.
+    number: int
+    # Who waits for the reply: more than one, if the request was repeated. A dict keeps the order.
+    reply_to: dict[Link, None] = field(default_factory=dict)
+    # Where it is now. Empty: in the line.
+    sent_to: Link = ""
+    rejections: int = 0
+    sponsor: Sponsor | None = None
+    # What people call it, where that is not its id.
+    name: str = ""
+    gang: Gang | None = None
+    # How many leases it stands for in its queue's demand, such as all that an array has yet to start.
+    count: int = 1
+    # For a gang whose members differ: each one's own request, largest first. `request` is then the first.
+    parts: tuple[LeaseRequest, ...] = ()
+    # Set by its sponsor when it is placed: where, and the ticket that takes its place in the line.
+    placed_on: list[NodeView] = field(default_factory=list)
+    successor: Ticket | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request.id
+
+    @property
+    def minimum(self) -> int:
+        return self.gang.minimum if self.gang else 1
+
+    def request_at(self, rank: int) -> LeaseRequest:
+        return self.parts[rank] if self.parts else self.request
+
+    def seniority(self) -> tuple[Instant, int]:
+        return self.since, self.number
+
+
+class Group(NamedTuple):
+    """Tickets that differ only in age: if the oldest cannot be placed, none can."""
+
+    shape: Shape
+    account: Account
+    gang: Gang | None
+    other_shapes: tuple[Shape, ...] = ()
+
+    @property
+    def is_backfill(self) -> bool:
+        return self.account.best_effort or not self.shape.demand.amounts()
+
+
+def group_of(ticket: Ticket) -> Group:
+    return Group(
+        ticket.request.shape, ticket.request.account, ticket.gang, tuple(part.shape for part in ticket.parts[1:])
+    )
+
+
+class _Tickets:
+    def __init__(self) -> None:
+        self.by_age: SortedKeyList[Ticket, tuple[Instant, int]] = SortedKeyList(key=Ticket.seniority)
+        self.leases = 0
+
+
+class WaitingLine:
+    """Grouped by shape, so that one look at the nodes settles many tickets."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Shape, dict[Group, _Tickets]] = {}
+        self._tickets: set[Ticket] = set()
+        # Rises with every change.
+        self.version = 0
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._tickets
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for shape in self._shapes:
+            yield from self.with_shape(shape)
+
+    @property
+    def shapes(self) -> KeysView[Shape]:
+        return self._shapes.keys()
+
+    def groups(self, shapes: Iterable[Shape] | None = None) -> list[Group]:
+        return [group for shape in (self._shapes if shapes is None else shapes) for group in self._shapes[shape]]
+
+    def with_shape(self, shape: Shape) -> list[Ticket]:
+        return [ticket for tickets in self._shapes.get(shape, {}).values() for ticket in tickets.by_age]
+
+    def count_with_shape(self, shape: Shape) -> list[tuple[Account, int]]:
+        return [(group.account, len(tickets.by_age)) for group, tickets in self._shapes.get(shape, {}).items()]
+
+    def oldest_first(self, group: Group) -> Iterator[Ticket]:
+        tickets = self._shapes.get(group.shape, {}).get(group)
+        return iter(tickets.by_age if tickets else ())
+
+    def census(self) -> Iterator[tuple[Ticket, int]]:
+        """Each group's oldest ticket, and how many leases the group waits for."""
+        return ((tickets.by_age[0], tickets.leases) for groups in self._shapes.values() for tickets in groups.values())
+
+    def demand_by_queue(self) -> dict[str, Counter[str]]:
+        waiting: dict[str, Counter[str]] = {}
+        for shape, groups in self._shapes.items():
+            for group, tickets in groups.items():
+                amounts = waiting.setdefault(group.account.queue, Counter())
+                for name, amount in [*shape.demand.amounts(), ("slots", UNIT)]:
+                    amounts[name] += amount * tickets.leases
+        return waiting
+
+    def add(self, ticket: Ticket) -> None:
+        group = group_of(ticket)
+        groups = self._shapes.setdefault(group.shape, {})
+        tickets = groups.get(group)
+        if tickets is None:
+            tickets = groups[group] = _Tickets()
+        tickets.by_age.add(ticket)
+        tickets.leases += ticket.count
+        self._tickets.add(ticket)
+        self.version += 1
+
+    def remove(self, ticket: Ticket) -> None:
+        group = group_of(ticket)
+        groups = self._shapes[group.shape]
+        tickets = groups[group]
+        tickets.by_age.remove(ticket)
+        tickets.leases -= ticket.count
+        self._tickets.remove(ticket)
+        self.version += 1
+        if not tickets.by_age:
+            del groups[group]
+            if not groups:
+                del self._shapes[group.shape]

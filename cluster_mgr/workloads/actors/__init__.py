@@ -1,0 +1,1 @@
+"""Places actors, and moves them with their state."""

@@ -1,0 +1,183 @@
+"""Answers questions and orders about jobs."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning import wait_reasons as explain
+from cluster_mgr.scheduling.pending import Group, group_of
+from cluster_mgr.store_effects import AnswerWhenSaved, AnswerWithLogs
+from cluster_mgr.workloads.jobs.controller import Board
+from cluster_mgr.workloads.jobs.state import Job
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.effects import Effect, Link
+from lease_core.errors import ErrorCode
+from lease_core.model.jobs import ItemCounts, JobInfo, JobSpec, JobState, RankInfo
+from lease_core.model.leases import Instant
+from lease_core.names import some, unknown
+from lease_core.request_reply import Asker
+
+JobAsk = m.SubmitJob | m.ListJobs | m.WaitJob | m.CancelJob | m.RetryJob | m.ReadLogs
+_LONGEST_WAIT_S = 20.0
+
+
+@dataclass(slots=True)
+class _Wait:
+    asker: Asker
+    job: Job
+    attached_to: str | None
+    until: Instant
+
+
+@dataclass(slots=True)
+class _Attachment:
+    """Once a client has reached a job's nodes, they notice if it goes. Until then the head must."""
+
+    heard_at: Instant
+    # Rank 0's lease, as the client last knew it.
+    lease_id: str
+
+
+class JobWindow:
+    def __init__(self, board: Board, manager: ClusterLeaseManager, now: Instant) -> None:
+        self._board = board
+        self._manager = manager
+        self._waits: list[_Wait] = []
+        attached = (job for job in board.jobs.values() if job.spec.command.is_attached and not job.has_ended)
+        self._attached = {job: _Attachment(now, _first_lease(job)) for job in attached}
+
+    def on_ask(self, asker: Asker, message: JobAsk, now: Instant) -> list[Effect]:
+        if isinstance(message, m.SubmitJob):
+            return self._submit(asker, message.spec, now)
+        if isinstance(message, m.ListJobs):
+            summary = functools.cache(self._summary)
+            return [asker.answer(m.JobList(tuple(self.info(job, now, summary) for job in self._board.jobs.values())))]
+        job = self.find(message.id)
+        if job is None:
+            return [asker.answer(_no_such_job(message.id))]
+        if isinstance(message, m.ReadLogs):
+            return [
+                AnswerWithLogs(asker, m.ReadLogs(job.id, message.cursor, message.item, message.rank), job.has_ended)
+            ]
+        if isinstance(message, m.WaitJob):
+            if message.attached_to is not None and job in self._attached:
+                self._attached[job] = _Attachment(now, message.attached_to)
+            self._waits.append(_Wait(asker, job, message.attached_to, now + min(message.timeout_s, _LONGEST_WAIT_S)))
+            return []
+        if isinstance(message, m.CancelJob):
+            effects = self._board.cancel(job, "it was cancelled", 0.0 if message.now else None)
+        elif refusal := self._refuse_retry(job):
+            return [asker.answer(refusal)]
+        else:
+            effects = [] if job.progress.state is JobState.SUCCEEDED else self._board.retry(job)
+        return [*effects, AnswerWhenSaved(asker, m.JobList((self.info(job, now),)))]
+
+    def on_link_closed(self, link: Link) -> None:
+        self._waits = [wait for wait in self._waits if wait.asker.link != link]
+
+    def advance(self, now: Instant) -> list[Effect]:
+        effects: list[Effect] = []
+        for job, client in list(self._attached.items()):
+            if job.has_ended:
+                del self._attached[job]
+            elif now - client.heard_at >= limits.LEASE_TTL_S and not "" != client.lease_id == _first_lease(job):
+                effects += self._board.cancel(job, "its `leaselet run` has gone")
+        waits, self._waits = self._waits, []
+        for wait in waits:
+            if wait.job.has_ended or now >= wait.until or wait.attached_to not in (None, _first_lease(wait.job)):
+                effects.append(wait.asker.answer(m.JobList((self.info(wait.job, now),))))
+            else:
+                self._waits.append(wait)
+        return effects
+
+    def find(self, name: str) -> Job | None:
+        """A bare number will do."""
+        return self._board.jobs.get(name) or self._board.jobs.get(f"job-{name}")
+
+    def info(self, job: Job, now: Instant, summary: Callable[[Group], str] | None = None) -> JobInfo:
+        spec, progress, nodes = job.spec, job.progress, self._manager.view.nodes
+        live = [(item, item.attempt) for item in job.running.values() if item.attempt and item.attempt.is_committed]
+        ranks: tuple[RankInfo, ...] = ()
+        if spec.command.is_attached and live:
+            placed = zip(live[0][1].lease_ids(), live[0][1].ranks, strict=True)
+            ranks = tuple(RankInfo(id, r.node, nodes[r.node].spec.address) for id, r in placed if r.node in nodes)
+        reason = progress.reason if progress.halted_as or job.has_ended or not spec.array else ""
+        if not live and not job.has_ended:
+            waits_for = (summary or self._summary)(group_of(job.ticket)) if job.ticket else hold_up(job)
+            reason = "; ".join(filter(None, (reason, waits_for)))
+        return JobInfo(
+            id=job.id,
+            name=spec.name,
+            user=spec.request.account.user,
+            queue=spec.request.account.queue,
+            argv=spec.command.argv,
+            state=job.state,
+            exit_code=progress.exit_code if job.has_ended else None,
+            attempts=max([progress.attempts, *(item.attempts for item, _ in live)]),
+            nodes=tuple(dict.fromkeys(r.node for _, attempt in live for r in attempt.ranks))
+            or (progress.nodes if job.has_ended and progress.attempts else ()),
+            reason=reason,
+            age_s=now - job.since,
+            items=ItemCounts(job.size, len(live), job.succeeded, len(job.failed)) if spec.array else None,
+            ranks=ranks,
+        )
+
+    def _summary(self, group: Group) -> str:
+        return explain.summarise_wait(group, self._manager)
+
+    def _submit(self, asker: Asker, spec: JobSpec, now: Instant) -> list[Effect]:
+        effects: list[Effect] = []
+        if (job := self._board.by_key.get(spec.key)) is None:
+            after = [self.find(name) for name in spec.after]
+            if refusal := self._refuse_more(spec) or (None in after and _no_such_job(spec.after[after.index(None)])):
+                return [asker.answer(refusal)]
+            job, effects = self._board.submit(replace(spec, after=tuple(job.id for job in after if job)), now)
+            if spec.command.is_attached:
+                self._attached[job] = _Attachment(now, "")
+        return [*effects, AnswerWhenSaved(asker, m.JobList((self.info(job, now),)), undo=m.CancelJob(job.id, now=True))]
+
+    def _refuse_more(self, spec: JobSpec) -> m.Refused | None:
+        queue, queues = spec.request.account.queue, self._manager.shares.queues
+        if queue not in queues:
+            return m.Refused(ErrorCode.NOT_FOUND, unknown("queue", queue, queues))
+        if gone := self._board.missing_input(spec):
+            return m.no_such_blob(gone)
+        if self._board.live_count >= limits.MAX_LIVE_JOBS:
+            text = f"{limits.MAX_LIVE_JOBS:,} jobs wait or run, which is the limit; an array counts as one"
+            return m.Refused(ErrorCode.LIMIT_EXCEEDED, text)
+        return None
+
+    def _refuse_retry(self, job: Job) -> m.Refused | None:
+        if job.spec.command.is_attached:
+            return m.Refused(ErrorCode.INVALID, f"{job.id} was attached to a `leaselet run`; run it again")
+        if job.progress.halted_as and not job.has_ended:
+            return m.Refused(ErrorCode.INVALID, f"{job.id} is still stopping; wait for it first")
+        return self._refuse_more(job.spec) if job.has_ended else None
+
+
+def hold_up(job: Job) -> str:
+    """What keeps a job's next item out of the line."""
+    if job.progress.halted_as:
+        return "its ranks are stopping"
+    if job.awaited:
+        return f"it waits for {some(job.awaited)} to succeed"
+    if job.spec.array and job.spec.array.most_at_once and job.unstarted + len(job.again):
+        return f"its array runs at most {job.spec.array.most_at_once} at once"
+    if any(item.is_quarantined for item in job.items.values()):
+        return "it is fenced, and waits until its lost attempt has surely been killed"
+    return (
+        "its nodes are preparing" if any(i.attempt and not i.attempt.is_committed for i in job.running.values()) else ""
+    )
+
+
+def _first_lease(job: Job) -> str:
+    attempt = next((item.attempt for item in job.running.values()), None)
+    return m.rank_id(attempt.id, 0) if attempt and attempt.is_committed else ""
+
+
+def _no_such_job(name: str) -> m.Refused:
+    return m.Refused(ErrorCode.NOT_FOUND, f"there is no job {name!r}; `leaselet jobs` lists them")

@@ -1,0 +1,1 @@
+"""Splits room between elastic pools."""

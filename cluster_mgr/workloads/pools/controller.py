@@ -1,0 +1,135 @@
+"""Tells each elastic pool how many members it is to have. Its client asks for, and gives up, the leases."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+from cluster_mgr.manager import ClusterLeaseManager
+from cluster_mgr.planning import gang_placement as layout
+from cluster_mgr.planning.preemption import Promises
+from cluster_mgr.scheduling.fair_share import with_slot
+from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.workloads.pools.sizing import Need, ratios, size_pools
+from lease_core import messages as m
+from lease_core.effects import Effect, Link, Send
+from lease_core.model.leases import Instant, LeaseKind
+from lease_core.model.resources import describe_amount
+from lease_core.quantities import format_number
+
+_PLAN_EVERY_S = 0.05
+_SETTLE_S = 3.0
+_size_pools = functools.lru_cache(maxsize=64)(size_pools)
+
+
+@dataclass(slots=True, eq=False)
+class _Pool:
+    link: Link
+    report: m.PoolReport
+    target: int | None = None
+    budget: int = 0
+    ratio: float = 0.0
+
+    @property
+    def resource(self) -> str:
+        return "gpus" if self.report.request.shape.demand.gpus else "cpus"
+
+    @property
+    def size(self) -> int:
+        demand = self.report.request.shape.demand
+        return demand.gpus or demand.cpus
+
+
+class Pools:
+    """Nothing of it is stored: clients report again to each new head."""
+
+    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, promises: Promises, now: Instant) -> None:
+        self._manager = manager
+        self._shares = manager.shares
+        self._holdings = holdings
+        self._promises = promises
+        self._pools: dict[str, _Pool] = {}
+        # After a restart, nodes and pools must have had time to report, or members would be moved for nothing.
+        self._plan_at = now + _SETTLE_S * bool(manager.view.nodes)
+
+    def __bool__(self) -> bool:
+        return bool(self._pools)
+
+    def on_report(self, link: Link, report: m.PoolReport) -> None:
+        if report.is_closed:
+            self._pools.pop(report.pool, None)
+        elif (pool := self._pools.get(report.pool)) and pool.link == link:
+            pool.report = report
+        else:
+            self._pools[report.pool] = _Pool(link, report)
+
+    def on_link_closed(self, link: Link) -> None:
+        self._pools = {name: pool for name, pool in self._pools.items() if pool.link != link}
+
+    def plan(self, now: Instant) -> list[Effect]:
+        if now < self._plan_at or not (self._pools or self._shares.appetite):
+            return []
+        self._plan_at = now + _PLAN_EVERY_S
+        needs = {pool: self._need(pool) for pool in self._pools.values()}
+        self._shares.appetite = {}
+        rivals: dict[tuple[str, str], list[_Pool]] = {}
+        for pool, need in needs.items():
+            request = pool.report.request
+            appetite = self._shares.appetite.setdefault(request.account.queue, Counter())
+            appetite.update(
+                {name: amount * need.most * bool(need.remaining) for name, amount in with_slot(request.shape.demand)}
+            )
+            rivals.setdefault((request.account.queue, pool.resource), []).append(pool)
+        self._shares.divide(self._manager.line.demand_by_queue())
+        effects: list[Effect] = []
+        for (queue, resource), pools in rivals.items():
+            budget = self._budget(queue, resource, {pool.report.pool for pool in pools})
+            for priority in sorted({pool.report.request.account.priority for pool in pools}, reverse=True):
+                tier = [pool for pool in pools if pool.report.request.account.priority == priority]
+                wants, tiers_budget = tuple(needs[pool] for pool in tier), budget
+                for pool, target, ratio in zip(tier, _size_pools(budget, wants), ratios(wants), strict=True):
+                    pool.budget, pool.ratio, budget = tiers_budget, float(ratio), budget - target * pool.size
+                    # Its request then fails, and says why.
+                    target = target or int(bool(pool.report.remaining) and self._cannot_run(pool))
+                    if target != pool.target:
+                        pool.target = target
+                        effects.append(Send(pool.link, m.PoolTarget(pool.report.pool, target)))
+        return effects
+
+    def why(self, name: str) -> str:
+        if (pool := self._pools.get(name)) is None:
+            return ""
+        infos = [holding.info for holding in self._holdings if holding.info.account.holder == name]
+        active = sum(not info.is_paused for info in infos)
+        gap = pool.ratio - (active * pool.size / pool.budget if pool.budget else 0)
+        return (
+            f"Pool {name} has {format_number(pool.report.remaining)} of work remaining, "
+            f"which is {pool.ratio:.0%} by weight of the pools' in queue {pool.report.request.account.queue}.\n"
+            f"They split {describe_amount(pool.resource, pool.budget)}. Its target is {pool.target or 0} members; "
+            f"it has {active}, and {len(infos) - active} suspended. Its gap is {gap:+.2f}."
+        )
+
+    def _need(self, pool: _Pool) -> Need:
+        report, shape = pool.report, pool.report.request.shape
+        most = sum(node.spec.total.times(shape.demand) for node in layout.in_use(self._manager.view, shape))
+        return Need(report.remaining, pool.size, report.min_members, min(most, report.max_members or most))
+
+    def _cannot_run(self, pool: _Pool) -> bool:
+        request = pool.report.request
+        return request.account.queue not in self._shares.queues or not self._manager.view.feasible(request.shape)
+
+    def _budget(self, queue: str, resource: str, pools: set[str]) -> int:
+        """The queue's due, less what its other work holds or has been promised, and what is on nodes out of use."""
+        view = self._manager.view
+        room = sum(node.spec.total.amounts()[resource] for node in view.by_link.values() if view.takes_grants(node))
+        others = 0
+        for info in (holding.info for holding in self._holdings if holding.info.account.holder not in pools):
+            if (
+                info.account.queue == queue
+                and not info.account.best_effort
+                and view.takes_grants(view.nodes[info.node])
+            ):
+                others += getattr(info.demand, resource)
+        for ticket, promise in self._promises.made.items():
+            if ticket.request.account.queue == queue and ticket.request.kind is not LeaseKind.MEMBER:
+                others += getattr(ticket.request.shape.demand, resource) * len(promise.nodes)
+        return max(0, int(min(room, self._shares.due(queue, resource))) - others)

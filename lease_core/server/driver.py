@@ -1,0 +1,166 @@
+"""Runs a state machine on asyncio: messages and time go in, and its effects are carried out."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from typing import Protocol
+
+import grpc
+import structlog
+
+from lease_core.effects import CloseLink, Effect, Link, Log, Pace, Send
+from lease_core.errors import LimitExceeded
+from lease_core.messages import Message
+from lease_core.messages.validation import check_message
+from lease_core.model.leases import Instant
+from lease_core.rpc import codec
+from lease_core.rpc.codec import Envelope
+from lease_core.server.send_queue import Outbox
+
+# The finest grain of deadlines, and of lazy reports.
+TICK_S = 0.05
+# For a machine that has nothing to keep time for but heartbeats.
+_QUIET_TICK_S = 0.5
+
+
+Write = Callable[[Envelope], Awaitable[None]]
+# What gRPC raises from a stream that has broken.
+STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+class Malformed(Exception):
+    """Nothing in the envelope has been handled."""
+
+
+def read_messages(envelope: Envelope) -> list[Message]:
+    try:
+        messages = codec.open_envelope(envelope)
+        for message in messages:
+            check_message(message)
+    except (ValueError, LimitExceeded) as error:
+        raise Malformed(str(error)) from None
+    return messages
+
+
+class Machine(Protocol):
+    @property
+    def pace(self) -> Pace: ...
+    def on_message(self, link: Link, message: Message, now: Instant) -> list[Effect]: ...
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]: ...
+    def advance(self, now: Instant) -> list[Effect]: ...
+
+
+class Host:
+    def __init__(self, machine: Machine) -> None:
+        self.links: dict[Link, Outbox] = {}
+        self._machine = machine
+        self._loop = asyncio.get_running_loop()
+        self._log = structlog.get_logger().bind()
+        self._link_numbers = itertools.count(1)
+        self._pass_is_due = False
+        self._is_dozing = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def open_link(self, link: Link = "") -> tuple[Link, Outbox]:
+        link = link or f"in {next(self._link_numbers)}"
+        outbox = self.links[link] = Outbox()
+        return link, outbox
+
+    def close_link(self, link: Link, outbox: Outbox) -> None:
+        if self.links.get(link) is outbox:
+            del self.links[link]
+            outbox.close()
+            self.apply(self._machine.on_link_closed(link, time.monotonic()))
+
+    def receive(self, link: Link, message: Message) -> None:
+        self.apply(self._machine.on_message(link, message, time.monotonic()))
+
+    def apply(self, effects: Iterable[Effect]) -> None:
+        """Carries out the effects of an event. Events that come together share the pass that follows."""
+        if not self._pass_is_due:
+            # Ahead of the links' writers, so that what the pass adds goes in the same envelopes.
+            self._pass_is_due = True
+            self._loop.call_soon(self._run_pass)
+        for effect in effects:
+            self.carry_out(effect)
+
+    def carry_out(self, effect: Effect) -> None:
+        if isinstance(effect, Send):
+            if outbox := self.links.get(effect.link):
+                outbox.put(effect.message)
+        elif isinstance(effect, Log):
+            self._log.info(effect.event, **effect.fields)
+        elif isinstance(effect, CloseLink):
+            if outbox := self.links.get(effect.link):
+                # Later, as the machine is in the middle of a step.
+                self._loop.call_soon(self.close_link, effect.link, outbox)
+        else:
+            raise TypeError(f"no way to carry out {effect!r}")
+
+    async def tick(self) -> None:
+        try:
+            self._tick()
+            await self._loop.create_future()
+        finally:
+            assert self._timer
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        self._is_dozing = self._machine.pace is Pace.QUIET
+        self._timer = self._loop.call_later(_QUIET_TICK_S if self._is_dozing else TICK_S, self._tick)
+        self.apply(())
+
+    async def exchange(self, message: Message) -> Message:
+        """One message and its reply, on a link of their own. That is all a unary RPC is."""
+        link, outbox = self.open_link()
+        try:
+            self.receive(link, message)
+            return (await outbox.take())[0]
+        finally:
+            self.close_link(link, outbox)
+
+    async def serve(self, incoming: AsyncIterator[Envelope], write: Write) -> None:
+        """Runs a stream that another process has opened."""
+        await self.pump(*self.open_link(), incoming, write)
+
+    async def pump(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope], write: Write) -> None:
+        """Moves messages both ways, until either end closes the link. Raises Malformed."""
+        reader = asyncio.create_task(self._read(link, outbox, incoming))
+        try:
+            with contextlib.suppress(*STREAM_ERRORS):
+                while messages := await outbox.take():
+                    for envelope in codec.envelopes(messages):
+                        await write(envelope)
+            if reader.done():
+                reader.result()
+        finally:
+            reader.cancel()
+            self.close_link(link, outbox)
+
+    async def _read(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope]) -> None:
+        try:
+            async for envelope in incoming:
+                for message in read_messages(envelope):
+                    if not outbox.is_closed:
+                        self.receive(link, message)
+        except STREAM_ERRORS:
+            pass
+        except Malformed:
+            raise
+        except Exception:
+            self._log.exception("closing a link whose message could not be handled", link=link)
+        finally:
+            self.close_link(link, outbox)
+
+    def _run_pass(self) -> None:
+        self._pass_is_due = False
+        for effect in self._machine.advance(time.monotonic()):
+            self.carry_out(effect)
+        pace = self._machine.pace
+        if pace is Pace.BEHIND:
+            self.apply(())
+        if self._timer and self._is_dozing and pace is not Pace.QUIET:
+            self._timer.cancel()
+            self._is_dozing, self._timer = False, self._loop.call_later(TICK_S, self._tick)

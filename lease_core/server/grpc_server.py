@@ -1,0 +1,98 @@
+"""The one port that a head or an agent listens on."""
+
+import errno
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lease_core import limits
+from lease_core.addresses import join_address
+from lease_core.auth.tokens import TokenCheck
+from lease_core.messages import Ask
+from lease_core.rpc import link_stub as links
+from lease_core.rpc.channels import SERVER_OPTIONS
+from lease_core.rpc.codec import Envelope, envelopes
+from lease_core.rpc.gen import leaselet_internal_pb2_grpc, leaselet_v1_pb2, leaselet_v1_pb2_grpc
+from lease_core.server.blob_store import BlobFolder, BlobService
+from lease_core.server.daemon import StartupError
+from lease_core.server.driver import Host, Malformed, read_messages
+from lease_core.server.public_api import PublicApi
+
+
+class _Links:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    async def open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:
+        try:
+            await self._host.serve(request_iterator, context.write)
+        except Malformed as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
+
+    async def exchange(self, request: Envelope, context: Any) -> Envelope:
+        try:
+            match read_messages(request):
+                case [Ask() as ask]:
+                    return next(envelopes([await self._host.exchange(ask)]))
+            raise Malformed("an exchange takes one Ask")
+        except Malformed as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[: limits.MAX_TEXT_CHARS])
+            raise
+
+
+class Server:
+    """Binds first and serves later, because an agent's state machine needs to know its port."""
+
+    def __init__(self, host_name: str, port: int, token: str, credentials: grpc.ServerCredentials | None) -> None:
+        address = join_address(host_name, port)
+        check_port(host_name, port)
+        self._server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[TokenCheck(token)])
+        try:
+            self.port = (
+                self._server.add_secure_port(address, credentials)
+                if credentials
+                else self._server.add_insecure_port(address)
+            )
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}; pick another with --listen") from None
+
+    async def start(self, host: Host, blobs: BlobFolder) -> None:
+        leaselet_internal_pb2_grpc.add_BlobsServicer_to_server(BlobService(blobs), self._server)
+        leaselet_v1_pb2_grpc.add_LeaseletServicer_to_server(PublicApi(host), self._server)
+        served = _Links(host)
+        methods: dict[str, Any] = {
+            "Open": grpc.stream_stream_rpc_method_handler(served.open),
+            "Exchange": grpc.unary_unary_rpc_method_handler(served.exchange),
+        }
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(links.SERVICE, methods)])
+        public_name = leaselet_v1_pb2.DESCRIPTOR.services_by_name["Leaselet"].full_name
+        checks: Any = health.aio.HealthServicer()
+        await checks.set(public_name, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(checks, self._server)
+        reflection.enable_server_reflection([public_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server)
+        await self._server.start()
+
+    async def stop(self, grace_s: float | None = None) -> None:
+        await self._server.stop(grace_s)
+
+
+def check_port(host_name: str, port: int) -> None:
+    """gRPC would only say that binding failed, and would settle for one of a name's addresses."""
+    try:
+        for family, kind, _, _, target in socket.getaddrinfo(host_name, port, type=socket.SOCK_STREAM):
+            with socket.socket(family, kind) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(target)
+    except OSError as error:
+        if host_name == "localhost" and error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+            return
+        raise cannot_listen(join_address(host_name, port), error, "--listen") from None
+
+
+def cannot_listen(address: str, error: OSError, flag: str) -> StartupError:
+    cause = "the port is in use" if error.errno == errno.EADDRINUSE else str(error.strerror).lower()
+    return StartupError(f"cannot listen on {address}: {cause}; pick another with {flag}")

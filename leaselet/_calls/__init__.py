@@ -1,0 +1,1 @@
+"""From `submit` or `map` to a call that waits to be sent."""

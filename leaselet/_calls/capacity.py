@@ -1,0 +1,21 @@
+"""How many of an executor's calls could run at once, for libraries that ration what they submit."""
+
+import contextlib
+
+from lease_core import limits
+from lease_core.messages import ListNodes, NodeList
+from lease_core.model.labels import unmatched
+from lease_core.model.leases import Shape
+from lease_core.model.nodes import NodeState
+from leaselet._connection.api_client import Control
+from leaselet._connection.session import Session
+
+
+def capacity(session: Session, shape: Shape) -> int:
+    """If nothing else ran. At least 1, so that work is submitted, and waits or fails as any other would."""
+    with contextlib.closing(Control(session.router.heads, session.security, limits.TAKEOVER_S)) as control:
+        listed = control.ask(ListNodes())
+    assert isinstance(listed, NodeList)
+    specs = (node.spec for node in listed.nodes if node.load.state is NodeState.ALIVE)
+    fitting = (spec for spec in specs if shape.node in ("", spec.name) and not unmatched(shape.selectors, spec.labels))
+    return max(1, sum(spec.total.times(shape.demand) for spec in fitting))

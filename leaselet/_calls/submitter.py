@@ -1,0 +1,146 @@
+"""Turns a function and its arguments into a call, in the submitting thread."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from lease_core.blobs.content import Content
+from lease_core.calls.catalog import Catalog
+from lease_core.calls.chunks import run_chunk
+from lease_core.calls.log_records import current_levels
+from lease_core.calls.module_watcher import watcher
+from lease_core.calls.outcomes import unpack_exception
+from lease_core.calls.wire import Bundle
+from lease_core.errors import WorkerLost
+from leaselet._calls.arguments import Arguments, is_future
+from leaselet._calls.nested_wait import new_future
+from leaselet._connection.session import Session
+from leaselet._dispatch.calls import Call, Cost
+from leaselet._dispatch.executor_leases import Pool
+from leaselet._dispatch.raw_lease import RawLease
+from leaselet._specs.inputs import setup_for, updated
+from leaselet._specs.options import Options
+
+_MAX_COSTS = 1024
+
+Initializer = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+class Submitter:
+    def __init__(
+        self, session: Session, holder: Pool | RawLease, options: Options, initializer: Initializer | None
+    ) -> None:
+        self._session = session
+        self._holder = holder
+        self._pending = holder.inbox
+        self._options = options
+        self._arguments = Arguments(session, holder, self._pack)
+        self._initializer = initializer
+        self._catalog = Catalog()
+        self._costs: dict[object, Cost] = {}
+        self._setup_lock = threading.RLock()
+        self._is_set_up = False
+        # What the setup was last made from.
+        self._modules_version, self._log_levels = 0, current_levels()
+
+    def prepare(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | Future[Any]:
+        """A call to `enqueue`; or, if it cannot be pickled, a future that has failed with the cause."""
+        try:
+            bundle, cost = self.describe(function)
+        except Exception as error:
+            return failed(error)
+        return self.prepare_described(bundle, cost, args, kwargs)
+
+    def describe(self, function: Callable[..., Any]) -> tuple[Bundle, Cost]:
+        watcher.refresh()
+        if not self._is_set_up:
+            self._set_up()
+        key = getattr(function, "__code__", None) or _cost_key(function)
+        cost = self._costs.get(key)
+        if cost is None:
+            if len(self._costs) > _MAX_COSTS:
+                self._costs.clear()
+            cost = self._costs[key] = Cost(name=_name_of(function))
+        bundle = self._catalog.bundle(function)
+        if watcher.version != self._modules_version or current_levels() is not self._log_levels:
+            self._update_setup()
+        return bundle, cost
+
+    def prepare_described(
+        self, bundle: Bundle, cost: Cost, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | Future[Any]:
+        call = Call(new_future(), bundle, b"", cost)
+        try:
+            self._arguments.prepare(call, args, kwargs)
+        except Exception as error:
+            return failed(error)
+        return call
+
+    def enqueue(self, call: Call | Future[Any]) -> Future[Any]:
+        if isinstance(call, Future):
+            return call
+        if not call.awaited or isinstance(self._holder, RawLease):
+            self._pending.append(call)
+        self._arguments.wait(call) if call.awaited else self._session.wake(self._holder)
+        return call.future
+
+    def _pack(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Callable[[Content], str]) -> bytes:
+        call.bundle, packed = self._catalog.pack(call.bundle, args, kwargs, keep)
+        return packed
+
+    def _set_up(self) -> None:
+        """At the first call and not before, which is when a process pool would fork."""
+        with self._setup_lock:
+            if self._is_set_up:
+                return
+            feeder, packed, prelude = self._holder.feeder, None, self._catalog.prelude()
+            feeder.setup_bundles = [prelude] if prelude else []
+            if self._initializer:
+                function, args = self._initializer
+                call = Call(Future(), self._catalog.bundle(function), b"", Cost())
+                self._arguments.prepare(call, tuple(arg.result() if is_future(arg) else arg for arg in args), {})
+                feeder.setup_bundles.append(call.bundle)
+                packed = call.bundle.id, call.arguments
+            else:
+                call = None
+            feeder.keeps = self._options, call
+            feeder.setup = setup_for(self._session, self._options, prelude, packed)
+            self._is_set_up = True
+
+    def _update_setup(self) -> None:
+        with self._setup_lock:
+            feeder, seen = self._holder.feeder, (watcher.version, current_levels())
+            if (setup := updated(feeder.setup, self._options)) != feeder.setup:
+                feeder.setup = setup
+            self._modules_version, self._log_levels = seen
+
+
+def failed(error: BaseException) -> Future[Any]:
+    future = new_future()
+    future.set_exception(error)
+    return future
+
+
+def setup_error(packed: bytes) -> BaseException:
+    cause = unpack_exception(packed)
+    error = WorkerLost(
+        f"a worker's initializer, constructor or directory failed, so no call can run: {type(cause).__name__}: {cause}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def _name_of(function: object) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.args[0] if function.func is run_chunk else function.func)
+    return str(getattr(function, "__qualname__", None) or type(function).__qualname__)
+
+
+def _cost_key(function: object) -> object:
+    if isinstance(function, partial):
+        return tuple(_cost_key(part) for part in (function.func, *function.args[:1]) if callable(part))
+    return getattr(function, "__code__", None) or getattr(function, "__qualname__", None) or type(function).__qualname__

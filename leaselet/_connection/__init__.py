@@ -1,0 +1,1 @@
+"""A client's shell: its streams, its threads, and finding its cluster."""

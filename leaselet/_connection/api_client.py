@@ -1,0 +1,218 @@
+"""Questions and orders, through unary RPCs."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import grpc
+
+from lease_core.auth.tls import Security
+from lease_core.errors import ClusterUnavailable
+from lease_core.messages import ActorList, Answer, Ask, Hello, ListActors, LogPage, Message, Refused, Welcome
+from lease_core.model.actors import ActorInfo
+from lease_core.model.jobs import LogChunk, RankInfo
+from lease_core.model.nodes import DrainReason
+from lease_core.model.queues import QueueSpec
+from lease_core.names import check_choice, check_name, check_text
+from lease_core.quantities import parse_duration
+from lease_core.rpc import codec
+from lease_core.rpc.channels import interpret
+from lease_core.rpc.convert_v1 import write_amounts
+from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
+from lease_core.rpc.link_stub import LinksStub
+from leaselet._connection import at_exit as _at_exit
+from leaselet._records import (
+    DrainRecord,
+    JobRecord,
+    LeaseRecord,
+    MoveRecord,
+    NodeRecord,
+    QueueRecord,
+    read_job,
+    read_lease,
+    read_move,
+    read_node,
+    read_queue,
+)
+
+_Reply = TypeVar("_Reply")
+
+# Longer than it takes the head to find that a silent node is lost, and to answer for it.
+_TIMEOUT_S = 30.0
+_RETRY_S = 0.05
+_FIRST_POLL_S, _LAST_POLL_S = 0.005, 0.25
+
+
+class Control:
+    def __init__(self, addresses: Iterable[str], security: Security, patience_s: float = 0.0) -> None:
+        """Each RPC tries the addresses in turn, and goes on trying for `patience_s`."""
+        self.security = security
+        self._channels = {address: security.channel(address) for address in dict.fromkeys(addresses)}
+        # The one that last answered.
+        self.address = next(iter(self._channels))
+        self._patience_s = patience_s
+        self.is_closed = False
+
+    def close(self) -> None:
+        self.is_closed = True
+        for channel in self._channels.values():
+            channel.close()
+
+    def nodes(self, names: Iterable[str] = ()) -> list[NodeRecord]:
+        request = pb.ListNodesRequest(names=[check_name("node", name) for name in names])
+        return [read_node(node) for node in self._call(lambda stub: stub.ListNodes, request).nodes]
+
+    def leases(self, node: str = "") -> list[LeaseRecord]:
+        request = pb.ListLeasesRequest(node=node and check_name("node", node))
+        return [read_lease(lease) for lease in self._call(lambda stub: stub.ListLeases, request).leases]
+
+    def why(self, name: str) -> str:
+        return self._call(lambda stub: stub.Why, pb.WhyRequest(id=check_name("id", name))).explanation
+
+    def cordon(self, node: str, until_exit: bool = False) -> NodeRecord:
+        request = pb.CordonNodeRequest(node=check_name("node", node), until_exit=until_exit)
+        return read_node(self._call(lambda stub: stub.CordonNode, request).node)
+
+    def uncordon(self, node: str) -> NodeRecord:
+        request = pb.UncordonNodeRequest(node=check_name("node", node))
+        return read_node(self._call(lambda stub: stub.UncordonNode, request).node)
+
+    def drain(self, node: str, deadline: float | str | None, reason: str, message: str) -> DrainRecord:
+        request = pb.DrainNodeRequest(
+            node=check_name("node", node),
+            reason=pb.DrainReason.Value(f"DRAIN_REASON_{check_choice('reason', reason, DrainReason).name}"),
+            deadline_s=None if deadline is None else parse_duration("deadline", deadline),
+            message=check_text("message", message),
+        )
+        record = read_node(self._call(lambda stub: stub.DrainNode, request).node)
+        # A node that is gone has nothing to drain.
+        return record.drain or DrainRecord(node=node, state=record.state, reason=reason, message=message)
+
+    def preview_drain(self, names: Iterable[str]) -> list[MoveRecord]:
+        request = pb.PreviewDrainRequest(names=[check_name("node", name) for name in names])
+        return [read_move(move) for move in self._call(lambda stub: stub.PreviewDrain, request).moves]
+
+    def queues(self) -> list[QueueRecord]:
+        return [read_queue(queue) for queue in self._call(lambda stub: stub.ListQueues, pb.ListQueuesRequest()).queues]
+
+    def set_queue(self, name: str, weight: float, guarantee: object, cap: object) -> QueueRecord:
+        spec = QueueSpec.of(name, weight, guarantee, cap)
+        request = pb.SetQueueRequest(
+            name=name, weight=spec.weight, guarantee=write_amounts(spec.guarantee), cap=write_amounts(spec.cap)
+        )
+        return read_queue(self._call(lambda stub: stub.SetQueue, request).queue)
+
+    def delete_queue(self, name: str) -> None:
+        self._call(lambda stub: stub.DeleteQueue, pb.DeleteQueueRequest(name=check_name("queue", name)))
+
+    def submit_job(self, request: pb.SubmitJobRequest) -> JobRecord:
+        return read_job(self._call(lambda stub: stub.SubmitJob, request).job)
+
+    def jobs(self) -> list[JobRecord]:
+        return [read_job(job) for job in self._call(lambda stub: stub.ListJobs, pb.ListJobsRequest()).jobs]
+
+    def wait_job(self, job_id: str, timeout_s: float) -> JobRecord:
+        return self.watch_job(job_id, timeout_s, None)[0]
+
+    def watch_job(
+        self, job_id: str, timeout_s: float, attached_to: str | None
+    ) -> tuple[JobRecord, tuple[RankInfo, ...]]:
+        request = pb.WaitJobRequest(id=check_name("job", job_id), timeout_s=timeout_s, attached_to=attached_to)
+        job = self._call(lambda stub: stub.WaitJob, request).job
+        return read_job(job), tuple(RankInfo(rank.lease_id, rank.node, rank.address) for rank in job.ranks)
+
+    def cancel_job(self, job_id: str, now: bool) -> JobRecord:
+        request = pb.CancelJobRequest(id=check_name("job", job_id), now=now)
+        return read_job(self._call(lambda stub: stub.CancelJob, request).job)
+
+    def retry_job(self, job_id: str) -> JobRecord:
+        return read_job(self._call(lambda stub: stub.RetryJob, pb.RetryJobRequest(id=check_name("job", job_id))).job)
+
+    def read_logs(self, job_id: str, cursor: int, item: int | None, rank: int | None) -> LogPage:
+        request = pb.ReadLogsRequest(id=check_name("job", job_id), cursor=cursor, item=item, rank=rank)
+        page = self._call(lambda stub: stub.ReadLogs, request)
+        chunks = tuple(LogChunk(c.item, c.attempt, c.rank, c.offset, c.stderr, c.data) for c in page.chunks)
+        return LogPage(chunks, page.cursor, page.has_ended)
+
+    def actors(self, name: str = "") -> tuple[ActorInfo, ...]:
+        listed = self.ask(ListActors(name))
+        assert isinstance(listed, ActorList)
+        return listed.actors
+
+    def heads(self) -> list[str]:
+        """Its own addresses, unless those are an agent's."""
+        welcome = self.ask(Hello())
+        assert isinstance(welcome, Welcome)
+        return welcome.head.split(",") if welcome.head else [self.address]
+
+    def ask(self, message: Message) -> Message:
+        """By the private protocol."""
+
+        def exchange(channel: grpc.Channel, **options: Any) -> Message:
+            envelope = LinksStub(channel).exchange(next(codec.envelopes([Ask(0, message)])), **options)
+            answer = codec.open_envelope(envelope)[0]
+            if isinstance(answer, Answer) and not isinstance(answer.message, Refused):
+                return answer.message
+            refusal = answer.message if isinstance(answer, Answer) else None
+            raise (
+                refusal.code.error(refusal.message)
+                if isinstance(refusal, Refused)
+                else ClusterUnavailable("that node has left")
+            )
+
+        return self._try_each(exchange)
+
+    def follow(self, drains: list[DrainRecord]) -> Iterator[list[DrainRecord]]:
+        """Yields how the drains stand, until no node is still draining."""
+        pause_s = _FIRST_POLL_S
+        yield drains
+        while draining := [drain.node for drain in drains if drain.state == "draining"]:
+            time.sleep(pause_s)
+            pause_s = min(1.5 * pause_s, _LAST_POLL_S)
+            nodes = {node.name: node for node in self.nodes(draining)}
+            # An uncordon, or the agent's restart, takes the drain off the node's record.
+            drains = [
+                (node.drain or replace(drain, state=node.state)) if (node := nodes.get(drain.node)) else drain
+                for drain in drains
+            ]
+            yield drains
+
+    def _call(self, method: Callable[[LeaseletStub], Callable[..., _Reply]], request: Any) -> _Reply:
+        return self._try_each(lambda channel, **options: method(LeaseletStub(channel))(request, **options))
+
+    def _try_each(self, call: Callable[..., _Reply]) -> _Reply:
+        give_up_at = time.monotonic() + self._patience_s
+        while not self.is_closed:
+            unavailable: Exception | None = None
+            for address in dict.fromkeys([self.address, *self._channels]):
+                try:
+                    reply = self._call_at(address, call)
+                    self.address = address
+                    return reply
+                except grpc.RpcError as failure:
+                    code, text = interpret(failure.code(), failure.details(), address)
+                    error = code.error(text)
+                except ClusterUnavailable as failure:
+                    error = failure
+                if not isinstance(error, ClusterUnavailable):
+                    raise error
+                unavailable = unavailable or error
+            if unavailable and time.monotonic() >= give_up_at:
+                raise unavailable
+            time.sleep(_RETRY_S)
+        raise ClusterUnavailable("the client was closed")
+
+    def _call_at(self, address: str, rpc: Callable[..., _Reply]) -> _Reply:
+        def call() -> _Reply:
+            _at_exit.spare(self._channels[address])
+            return rpc(self._channels[address], metadata=self.security.metadata, timeout=_TIMEOUT_S)
+
+        try:
+            return call()
+        except grpc.RpcError as failure:
+            if not self.security.try_otherwise(address, failure.details()):
+                raise
+        self._channels[address] = self.security.channel(address)
+        return call()

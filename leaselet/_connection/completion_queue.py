@@ -1,0 +1,116 @@
+"""Resolves futures and prints workers' output: all that can run the user's code."""
+
+import contextlib
+import logging
+import pickle
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from lease_core.calls import log_records
+from lease_core.calls.notes import with_note
+from lease_core.calls.outcomes import unpack_exception
+from lease_core.calls.wire import VALUE
+from lease_core.effects import Effect, Log
+from leaselet._calls.fast_future import is_boxed
+from leaselet._dispatch.calls import Fail, Notify, Print, Resolve
+
+_MAX_QUEUED = 64
+_log = logging.getLogger("leaselet")
+
+
+class Settler:
+    """Works in order and on one thread at a time, outside the session's lock, as a callback may submit."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Effect] = deque()
+        self._lock = threading.Lock()
+        self._thread: int | None = None
+
+    @property
+    def is_current_thread(self) -> bool:
+        """If so, the caller is a done callback, and waiting for anything would be a deadlock."""
+        return self._thread == threading.get_ident()
+
+    def wait_for_room(self) -> None:
+        """Holds a link's reader back while a slow callback or a blocked stdout holds the queue up."""
+        while len(self.queue) > _MAX_QUEUED:
+            with self._lock:
+                pass
+            self.run()
+
+    def run(self) -> None:
+        # Again after letting go, for what came from a thread that found the lock taken.
+        while self.queue and self._lock.acquire(blocking=False):
+            self._thread = threading.get_ident()
+            try:
+                while self.queue:
+                    _settle(self.queue.popleft())
+            finally:
+                self._thread = None
+                self._lock.release()
+
+
+def _settle(effect: Effect) -> None:
+    match effect:
+        case Resolve():
+            _resolve(effect)
+        case Fail():
+            _fail(effect)
+        case Notify():
+            _guarded(effect.callback)
+        case Print(output=output) if output.is_log:
+            _guarded(log_records.deliver, output.payload, what="a log handler")
+        case Print(output=output):
+            _print(sys.stderr if output.stderr else sys.stdout, output.payload.decode(errors="replace"))
+        case Log():
+            _log.warning("leaselet: %s", effect.event)
+
+
+def _print(stream: Any, text: str) -> None:
+    # The stream can be any object that has `write`, or be closed, or be None. No result may be lost for that.
+    with contextlib.suppress(Exception):
+        try:
+            stream.write(text)
+        except UnicodeEncodeError as error:
+            encoding = getattr(stream, "encoding", None) or error.encoding
+            stream.write(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        stream.flush()
+
+
+def _resolve(effect: Resolve) -> None:
+    # Popped, so that nothing here keeps a result alive after its future has woken someone.
+    outcomes = effect.outcomes
+    outcomes.reverse()
+    while outcomes:
+        future, kind, blob = outcomes.pop()
+        value: Any
+        try:
+            value = pickle.loads(blob) if kind == VALUE else unpack_exception(blob)
+            value = [value] if kind == VALUE and is_boxed(future) else value
+        except BaseException as error:
+            kind, value = -1, with_note(error, "Raised while unpickling the call's result.")
+        try:
+            future.set_result(value) if kind == VALUE else future.set_exception(value)
+        except BaseException:
+            # A future swallows only an Exception from its callbacks.
+            _log.exception("a done callback failed")
+
+
+def _fail(effect: Fail) -> None:
+    for call in effect.calls:
+        if effect.cancels:
+            _guarded(call.future.cancel)
+        if call.begin():
+            _guarded(call.future.set_exception, effect.error())
+
+
+def _guarded(action: Callable[..., object], *args: object, what: str = "a done callback") -> None:
+    try:
+        action(*args)
+    except BaseException:
+        # The user's log handlers get this too, and may be the very thing that fails.
+        with contextlib.suppress(Exception):
+            _log.exception("%s failed", what)

@@ -1,0 +1,192 @@
+"""One link to an agent or the head. An agent's is resumed on a new stream if the old one breaks."""
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from queue import SimpleQueue
+
+import grpc
+
+from lease_core import addresses, limits
+from lease_core.auth.tls import Security
+from lease_core.errors import ErrorCode
+from lease_core.messages import Ack, Goodbye, Hello, Message, Refused, Resumed, Shortcut
+from lease_core.messages.resend_buffer import Journal
+from lease_core.rpc.channels import interpret
+from leaselet._connection.stream import Stream, connect_shortcut
+
+_REDIAL_S = 0.05
+# A little less than the agent waits, since each end starts counting when it notices.
+_RESUME_S = limits.RESUME_S - 0.75
+
+
+class StreamLink:
+    def __init__(
+        self,
+        address: str,
+        security: Security,
+        on_messages: Callable[["StreamLink", list[Message]], None],
+        on_lost: Callable[["StreamLink", Refused], None],
+    ) -> None:
+        self.address = address
+        # Whether the writing thread has nothing to do, and so could run an errand at once.
+        self.is_idle = False
+        self.stream: Stream | None = None
+        self._security = security
+        self._on_messages = on_messages
+        self._on_lost = on_lost
+        self._session = secrets.token_hex(16)
+        self._queue: SimpleQueue[Message | Callable[[], object] | None] = SimpleQueue()
+        self._journal = Journal()
+        # Held from taking messages out of the queue until they are in the journal.
+        self._taking = threading.Lock()
+        self._is_resumable = False
+        self._replay: list[Message] = []
+        self._is_closed = False
+        self._reader = threading.Thread(target=self._run, name=f"leaselet {address}", daemon=True)
+
+    def start(self) -> None:
+        self._reader.start()
+
+    def put(self, item: Message | Callable[[], object]) -> None:
+        """A message to send, or an errand for the writing thread."""
+        self._queue.put(item)
+
+    def close(self) -> None:
+        """Hangs up once what has been put is sent."""
+        self.is_idle, self._is_closed = False, True
+        self._queue.put(Goodbye())
+        self._queue.put(None)
+
+    def join(self, timeout_s: float) -> None:
+        """Waits for the other end to hang up too, and then cuts the link."""
+        self._is_closed = True
+        if self.stream and self.stream.is_read_by_this_thread:
+            # It ends by itself once this callback returns.
+            return
+        self._reader.join(timeout_s)
+        if self.stream:
+            self.stream.cancel()
+
+    def _run(self) -> None:
+        why = Refused(ErrorCode.UNAVAILABLE, f"{self.address} closed the connection")
+        try:
+            why, was_answered, details = self._run_stream(None)
+            if not was_answered and not self._is_closed and self._security.try_otherwise(self.address, details):
+                why, _, _ = self._run_stream(None)
+            shortcut_name, give_up_at = "", 0.0
+            was_answered = True
+            while self._is_resumable and not self._is_closed and self.stream:
+                if was_answered:
+                    shortcut_name, give_up_at = self.stream.shortcut_name, time.monotonic() + _RESUME_S
+                else:
+                    time.sleep(_REDIAL_S)
+                if time.monotonic() >= give_up_at or _has_died(shortcut_name):
+                    break
+                why, was_answered, _ = self._run_stream(give_up_at)
+        except RuntimeError as error:
+            why = Refused(ErrorCode.UNAVAILABLE, f"cannot open a stream to {self.address}: {error}")
+        finally:
+            self._on_lost(self, why)
+
+    def _run_stream(self, give_up_at: float | None) -> tuple[Refused, bool, str | None]:
+        """Says why it ended, whether the other end ever answered, and gRPC's own words."""
+        hello = Hello(
+            machine=addresses.machine_id(),
+            session=self._session,
+            resumes=self._is_resumable,
+            received=self._journal.received,
+        )
+        stream = self.stream = Stream(self.address, self._security, hello, self._outgoing)
+        opening: list[Message] = []
+        try:
+            with _cancelling(stream, give_up_at):
+                opening = stream.opening()
+            stream.run(self._on_opening(opening), self._deliver)
+        except grpc.RpcError as error:
+            return Refused(*interpret(error.code(), error.details(), self.address)), bool(opening), error.details()
+        finally:
+            stream.close()
+            # Gets the writer to let go, and has done by this thread whatever errand it was given.
+            self._queue.put(_nothing)
+            with self._taking:
+                self.is_idle = False
+            self._on_messages(self, [])
+        return Refused(ErrorCode.UNAVAILABLE, f"{self.address} closed the connection"), bool(opening), None
+
+    def _on_opening(self, opening: list[Message]) -> Shortcut | None:
+        match opening:
+            case [Resumed(received=received), *rest]:
+                self._is_resumable = True
+                self._replay = [Ack(self._journal.received), *self._journal.replay(received)]
+                return rest[0] if rest and isinstance(rest[0], Shortcut) else None
+            case _:
+                # The head's links are not resumed: the requests on one are simply repeated.
+                self._is_resumable, self._replay = False, []
+                self._on_messages(self, opening)
+                return None
+
+    def _deliver(self, messages: list[Message]) -> None:
+        if self._is_resumable:
+            for message in messages:
+                if type(message) is Ack:
+                    self._queue.put(partial(self._journal.on_ack, message.received))
+                elif ack := self._journal.on_received(message):
+                    self._queue.put(ack)
+        self._on_messages(self, messages)
+
+    def _outgoing(self, stream: Stream) -> Iterator[list[Message]]:
+        if not stream.is_over:
+            replay, self._replay = self._replay, []
+            yield replay
+        is_open = True
+        while is_open:
+            with self._taking:
+                if stream.is_over:
+                    return
+                messages, is_open = self._take()
+                if self._is_resumable:
+                    self._journal.on_sent(messages)
+            yield messages
+
+    def _take(self) -> tuple[list[Message], bool]:
+        """Runs errands until the queue is empty, and gives its messages and whether the link stays open."""
+        self.is_idle = True
+        item = self._queue.get()
+        self.is_idle = False
+        messages: list[Message] = []
+        while item is not None:
+            item() if callable(item) else messages.append(item)
+            if self._queue.empty():
+                return messages, True
+            item = self._queue.get()
+        return messages, False
+
+
+def _nothing() -> None:
+    pass
+
+
+@contextlib.contextmanager
+def _cancelling(stream: Stream, at: float | None) -> Iterator[None]:
+    timer = threading.Timer(0 if at is None else at - time.monotonic(), stream.cancel)
+    timer.daemon = True
+    if at is not None:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _has_died(shortcut_name: str) -> bool:
+    """An agent on this machine that no longer has its socket need not be waited for."""
+    if not shortcut_name:
+        return False
+    probe = connect_shortcut(shortcut_name)
+    if probe:
+        probe.close()
+    return probe is None

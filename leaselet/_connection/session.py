@@ -1,0 +1,284 @@
+"""The shell around a client's state machine: its links, its clock and its threads.
+
+The user's own threads never step the machine. They only post to it, so a KeyboardInterrupt or a
+finaliser can strike anywhere in them and leave it whole.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, ClassVar
+
+from lease_core import limits
+from lease_core.auth.tls import Security
+from lease_core.calls.context import running
+from lease_core.effects import CloseLink, Effect, Send
+from lease_core.errors import ClusterUnavailable, ErrorCode
+from lease_core.messages import Lacking, Message, Refused, Welcome
+from leaselet._connection import at_exit as _at_exit
+from leaselet._connection.blob_upload import Transfers
+from leaselet._connection.completion_queue import Settler
+from leaselet._connection.resumable_link import StreamLink
+from leaselet._dispatch.calls import Dial, Upload
+from leaselet._dispatch.client_state import Part, Router
+
+_TICK_S = 0.025
+_IDLE_TICK_S = 5.0
+_HANG_UP_S = 1.0
+_CLOSED = partial(ClusterUnavailable, "the client was closed")
+
+
+_FORKED = partial(ClusterUnavailable, "gRPC cannot be used in a fork of a process that had a client open; use 'spawn'")
+
+
+class Session:
+    open: ClassVar[set["Session"]] = set()
+    _is_in_fork = False
+
+    @classmethod
+    def on_fork(cls) -> None:
+        """The child has none of the threads, so its work would only hang."""
+        for session in cls.open:
+            session.closed, cls._is_in_fork = _FORKED, True
+
+    def __init__(self, address: str, token: str) -> None:
+        if self._is_in_fork:
+            raise _FORKED()
+        self.id = secrets.token_hex(4)
+        self.settler = Settler()
+        # Once set, it is what all work fails with.
+        self.closed: Callable[[], BaseException] | None = None
+        self.security = Security(token)
+        # Tells which cluster a pickled handle or reference belongs to. It is too short to find the token by.
+        self.cluster = cluster_of(token)
+        self.is_nested = token == running.token
+        # For a script's private cluster: the environment that its workers start with.
+        self.private_environment: dict[str, str] | None = None
+        self.transfers = Transfers(self.security)
+        # The way to each actor that has been called from here, by its id.
+        self.actors: dict[str, Any] = {}
+        # The blob from which the last actor was made here.
+        self.last_recipe = ""
+        # The Client that it belongs to, if any, and while that lives.
+        self.client: Callable[[], object] = lambda: None
+        self._lock = threading.Lock()
+        self._posted: deque[Callable[[], object]] = deque()
+        self._alarm: SimpleQueue[None] = SimpleQueue()
+        self._stepping: int | None = None
+        self._is_ticking = False
+        self._hung_up: list[StreamLink] = []
+        self._has_hung_up = threading.Event()
+        self._links: dict[str, StreamLink] = {}
+        self._greeting: SimpleQueue[Message] | None = None
+        self._connect(address.split(","))
+        threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
+        _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
+        self.open.add(self)
+
+    def post(self, command: Callable[[], object]) -> None:
+        """Has a command run on the state machine soon, in order, by another thread."""
+        self._posted.append(command)
+        link = self._last_link
+        if self._has_hung_up.is_set():
+            # No other thread is left. If the lock is taken, it is by a step that this call interrupts.
+            if self._stepping != threading.get_ident():
+                self._step()
+        elif link.is_idle:
+            # The next thing to send most likely goes there, which saves a hop between threads.
+            link.put(self._step_as_writer)
+        else:
+            self._alarm.put(None)
+
+    def wake(self, holder: Part) -> None:
+        if not holder.is_woken:
+            holder.is_woken = True
+            try:
+                self.post(partial(self.router.wake, holder))
+            except BaseException:
+                holder.is_woken = False
+                raise
+
+    def close_soon(self) -> None:
+        """For a finaliser, which may run in the middle of a step."""
+        self.post(partial(self._close, _CLOSED))
+
+    def fail(self, error: Callable[[], BaseException]) -> None:
+        self.post(partial(self._close, error, cancels=False))
+
+    def close(self) -> None:
+        """Ends all work at once. The machine need not be whole afterwards, so any thread may step it."""
+        if self._is_in_fork:
+            return
+        self._step(partial(self._close, _CLOSED))
+        until = time.monotonic() + _HANG_UP_S
+        for link in self._hung_up:
+            link.join(max(0.0, until - time.monotonic()))
+
+    def _dial(self, address: str) -> StreamLink:
+        link = StreamLink(address, self.security, self._on_messages, self._on_lost)
+        link.start()
+        return link
+
+    def _connect(self, addresses: list[str]) -> None:
+        failures = []
+        for address in addresses:
+            reply = self._greet(address)
+            if isinstance(reply, Welcome):
+                with self._lock:
+                    self.router = Router(self.id, address, addresses, reply, time.monotonic())
+                    self._greeting = None
+                return
+            failures.append(reply)
+        worst = next((failure for failure in failures if failure.code is not ErrorCode.UNAVAILABLE), None)
+        raise worst.code.error(worst.message) if worst else ClusterUnavailable("; ".join(f.message for f in failures))
+
+    def _greet(self, address: str) -> Welcome | Refused:
+        with self._lock:
+            replies = self._greeting = SimpleQueue[Message]()
+            self._posted.clear()
+            link = self._last_link = self._dial(address)
+            self._links = {address: link}
+        reply: Message | None = None
+        try:
+            with contextlib.suppress(Empty):
+                reply = replies.get(timeout=limits.CONNECT_TIMEOUT_S)
+        finally:
+            if not isinstance(reply, Welcome):
+                link.join(0)
+        if isinstance(reply, (Welcome, Refused)):
+            return reply
+        return Refused(ErrorCode.UNAVAILABLE, f"cannot reach the cluster at {address}: it does not answer")
+
+    def _on_event(self, link: StreamLink, event: Callable[[], None], first: Message | None) -> None:
+        if self._greeting is not None:
+            with self._lock:
+                # There is no state machine yet, so the event waits for it.
+                if self._greeting is not None:
+                    if first and link is self._last_link:
+                        self._greeting.put(first)
+                        self._posted.append(event)
+                    return
+        self._step(event)
+
+    def _on_messages(self, link: StreamLink, messages: list[Message]) -> None:
+        def deliver() -> None:
+            now = time.monotonic()
+            if self._links.get(link.address) is link:
+                for message in messages:
+                    self.router.on_message(link.address, message, now)
+
+        self._on_event(link, deliver, next(iter(messages), None))
+        self.settler.wait_for_room()
+
+    def _on_lost(self, link: StreamLink, why: Refused) -> None:
+        def report() -> None:
+            if self._links.get(link.address) is link:
+                del self._links[link.address]
+                self.router.on_link_lost(link.address, why, time.monotonic())
+
+        self._on_event(link, report, why)
+
+    def _close(self, error: Callable[[], BaseException], cancels: bool = True) -> None:
+        if self.closed is None:
+            self.closed = error
+            self.router.abort(error, cancels)
+
+    def _keep_time(self) -> None:
+        tick_at = 0.0
+        while not self._has_hung_up.is_set():
+            now = time.monotonic()
+            is_tick = now >= tick_at
+            if is_tick:
+                tick_at = now + _TICK_S
+            self._step(is_tick=is_tick, is_clock=True)
+            with contextlib.suppress(Empty):
+                self._alarm.get(timeout=max(0.0, tick_at - time.monotonic()) if self._is_ticking else _IDLE_TICK_S)
+        # For what was posted just as the links closed.
+        self._step()
+
+    def _step_as_writer(self) -> None:
+        # A slow done callback must not hold up a link's writes.
+        self._step(settles=False)
+        if self.settler.queue:
+            self._alarm.put(None)
+
+    def _step(
+        self,
+        event: Callable[[], None] | None = None,
+        *,
+        is_tick: bool = False,
+        is_clock: bool = False,
+        settles: bool = True,
+    ) -> None:
+        with self._lock:
+            self._stepping = threading.get_ident()
+            try:
+                while self._posted:
+                    self._posted.popleft()()
+                if event:
+                    event()
+                self._carry_out(self.router.advance(time.monotonic(), is_tick))
+            except Exception as failure:
+                # Such as no thread to be had for a link. Failing the work beats leaving it to hang.
+                logging.getLogger("leaselet").exception("the client cannot go on")
+                self._close(partial(ClusterUnavailable, f"the client failed: {failure!r}"), cancels=False)
+            if self.closed:
+                self._hang_up()
+            if is_clock:
+                self._is_ticking = self.router.needs_ticks
+            elif not self._is_ticking and self.router.needs_ticks:
+                self._is_ticking = True
+                self._alarm.put(None)
+            self._stepping = None
+        if settles:
+            self.settler.run()
+
+    def _hang_up(self) -> None:
+        assert self.closed
+        self.router.abort(self.closed, cancels=False)
+        self._carry_out(self.router.advance(time.monotonic()))
+        for link in self._links.values():
+            link.close()
+            self._hung_up.append(link)
+        self._links.clear()
+        self.router.drop_links(time.monotonic())
+        self._carry_out(self.router.advance(time.monotonic()))
+        if not self._has_hung_up.is_set():
+            self._has_hung_up.set()
+            self.transfers.close()
+            _at_exit.unregister(self.close)
+            self.open.discard(self)
+            self._alarm.put(None)
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            if isinstance(effect, Send):
+                if link := self._links.get(effect.link):
+                    link.put(effect.message)
+                    self._last_link = link
+            elif isinstance(effect, Dial):
+                if not self.closed:
+                    self._links[effect.address] = self._dial(effect.address)
+            elif isinstance(effect, CloseLink):
+                if link := self._links.pop(effect.link, None):
+                    link.close()
+            elif isinstance(effect, Upload):
+                lacking = partial(self.router.effects.append, Send(effect.address, Lacking(effect.blob_id)))
+                self.transfers.on_wanted(effect.address, effect.blob_id, partial(self.post, lacking))
+            else:
+                self.settler.queue.append(effect)
+
+
+def cluster_of(token: str) -> str:
+    return hashlib.sha256(f"leaselet cluster {token}".encode()).hexdigest()[:6]
+
+
+os.register_at_fork(after_in_child=Session.on_fork)

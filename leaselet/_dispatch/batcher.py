@@ -1,0 +1,160 @@
+"""Deals waiting calls out to leases in batches, and takes back those stuck behind a long call."""
+
+from collections import deque
+from concurrent.futures import Future
+from typing import Any
+
+from lease_core.calls.wire import SETUP_FAILED, Bundle, Setup, read_records
+from lease_core.effects import Effect, Send
+from lease_core.messages import Results, TakeBack, TakenBack
+from lease_core.model.leases import Instant
+from leaselet._dispatch.calls import Call, Resolve
+from leaselet._dispatch.in_flight import Lane
+
+# How much work a lease has out at once. It must outlast a round trip through a client whose main
+# thread is busy, and so gives up the GIL only every 5 ms.
+WINDOW_S = 0.02
+# A call that was sent this long ago, and is not answered, shows that the estimates were wrong.
+STALL_S = 0.05
+_CALL_OVERHEAD_S = 5e-6
+_BYTE_OVERHEAD_S = 2e-9
+_SMOOTHING = 0.125
+
+
+class Feeder:
+    def __init__(self, effects: list[Effect], window_s: float) -> None:
+        # Submitting threads append to it without a lock. All else happens under the session's.
+        self.pending: deque[Call] = deque()
+        self.lanes: dict[str, Lane] = {}
+        self.in_flight = 0
+        # Both are set before the first call is appended. The setup is replaced before a call that needs a newer one.
+        self.setup = Setup((), "", False, None)
+        self.setup_bundles: list[Bundle] = []
+        # What the setup refers to, which must live as long.
+        self.keeps: object = None
+        self._effects = effects
+        self._window_s = window_s
+        # The most recently used is last and goes first, so that spare leases time out.
+        self.idle: dict[str, Lane] = {}
+        self._running_low: dict[str, Lane] = {}
+
+    def add(self, lane: Lane) -> None:
+        self.lanes[lane.id] = self.idle[lane.id] = lane
+
+    def close(self, lane: Lane) -> None:
+        lane.is_open = False
+        self._file(lane)
+
+    def reopen(self, lane: Lane) -> None:
+        lane.is_open = True
+        self._file(lane)
+
+    def send_to(self, lane: Lane, call: Call) -> None:
+        """Behind what it has, whether it is open or not."""
+        self.in_flight += 1
+        self._effects += [Send(lane.grant.address, part) for part in lane.send([call], self.setup, self.setup_bundles)]
+        self._file(lane)
+
+    def remove(self, lane: Lane) -> dict[int, Call]:
+        """Gives its unanswered calls."""
+        self.close(lane)
+        del self.lanes[lane.id]
+        self.in_flight -= len(lane.calls)
+        return lane.calls
+
+    def requeue(self, calls: list[Call]) -> None:
+        for call in calls:
+            call.unbegin()
+        self.pending.extendleft(reversed(calls))
+
+    def take_pending(self) -> list[Call]:
+        return [self.pending.popleft() for _ in range(len(self.pending))]
+
+    def feed(self, now: Instant, reloads: int | None = None) -> None:
+        """With `reloads`, it stops once the setup has more: the leases' workers may then have old code."""
+        pending, fed = self.pending, []
+        while pending and (hungry := len(self.idle) + len(self._running_low)):
+            lane = (self.idle or self._running_low).popitem()[1]
+            fed.append(lane)
+            if batch := self._next_batch(lane, min(-(-len(pending) // hungry), lane.calls_left), now):
+                if reloads is not None and reloads != self.setup.reloads:
+                    self.requeue(batch)
+                    break
+                self.in_flight += len(batch)
+                link = lane.grant.address
+                self._effects += [Send(link, part) for part in lane.send(batch, self.setup, self.setup_bundles)]
+        for lane in fed:
+            self._file(lane)
+        # With no lease to reach them, cancelled calls would go on asking for one.
+        while pending and pending[0].future.cancelled():
+            pending.popleft().begin()
+
+    def on_results(self, lane: Lane, results: Results, now: Instant) -> memoryview | None:
+        """Gives the packed exception, if the worker's setup has failed."""
+        outcomes: list[tuple[Future[Any], int, memoryview]] = []
+        calls, failure = lane.calls, None
+        for number, kind, seconds, blob in read_records(lane.whole_records(results)):
+            if kind == SETUP_FAILED:
+                failure = blob
+                continue
+            call = calls.pop(number)
+            outcomes.append((call.future, kind, blob))
+            lane.load_s -= call.load_s
+            cost = call.cost
+            cost.seconds = seconds if cost.seconds > 1e9 else cost.seconds + _SMOOTHING * (seconds - cost.seconds)
+        if outcomes:
+            self.in_flight -= len(outcomes)
+            self._effects.append(Resolve(outcomes))
+            self._settle(lane, now)
+        return failure
+
+    def on_taken_back(self, lane: Lane, message: TakenBack, now: Instant) -> None:
+        taken = lane.take_out(message.after, message.through)
+        self.in_flight -= len(taken)
+        self.requeue(taken)
+        self._settle(lane, now)
+
+    def take_back_stalled(self, now: Instant, after_s: float = STALL_S) -> None:
+        for lane in self.lanes.values():
+            if lane.calls and not lane.is_stalled:
+                oldest = next(iter(lane.calls.values()))
+                if now - oldest.sent_at >= after_s:
+                    lane.is_stalled = True
+                    self._file(lane)
+                    if len(lane.calls) > 1 and lane.is_open:
+                        # Until its result says otherwise, or its like would pile up on the next worker too.
+                        oldest.cost.seconds = max(oldest.cost.seconds, self._window_s)
+                        self._effects.append(Send(lane.grant.address, TakeBack(lane.id)))
+
+    def _next_batch(self, lane: Lane, most: float, now: Instant) -> list[Call]:
+        pending = self.pending
+        batch: list[Call] = []
+        load_s, window_s, is_empty = lane.load_s, self._window_s, not lane.calls
+        while pending and len(batch) < most:
+            call = pending[0]
+            if not call.arguments:
+                break
+            call_s = min(call.cost.seconds, 1.0) + _CALL_OVERHEAD_S + _BYTE_OVERHEAD_S * len(call.arguments)
+            if load_s + call_s > window_s and not is_empty:
+                break
+            pending.popleft()
+            if call.begin():
+                call.load_s, call.sent_at = call_s, now
+                load_s, is_empty = load_s + call_s, False
+                batch.append(call)
+        lane.load_s = load_s
+        return batch
+
+    def _settle(self, lane: Lane, now: Instant) -> None:
+        if not lane.calls:
+            lane.load_s, lane.is_stalled, lane.idle_since = 0.0, False, now
+        self._file(lane)
+
+    def _file(self, lane: Lane) -> None:
+        self.idle.pop(lane.id, None)
+        self._running_low.pop(lane.id, None)
+        if lane.is_open and lane.calls_left:
+            if not lane.calls:
+                self.idle[lane.id] = lane
+            elif lane.load_s < self._window_s / 2 and not lane.is_stalled:
+                self._running_low[lane.id] = lane

@@ -1,0 +1,327 @@
+"""A client's side of the lease protocol: its home, its requests, and its link to each granting agent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.effects import CloseLink, Effect, Link, Send, log
+from lease_core.errors import ErrorCode
+from lease_core.model.labels import Pairs
+from lease_core.model.leases import EndCause, Instant, LeaseRequest
+from leaselet._dispatch.calls import Dial, Print, Upload
+from leaselet._dispatch.head_session import HeadLine
+
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
+# Failures in a row before the user is told: one or two are just a node going away.
+_WARN_AFTER = 8
+# Past this, an agent that has not reported its workers' exits is taken to be stuck.
+_EXITS_WITHIN_S = limits.WORKER_EXIT_S + 3
+
+LeaseMessage = m.Results | m.TakenBack | m.Revoked | m.Ended | m.Woken
+
+
+class Part(Protocol):
+    """Whatever has work to do in a client."""
+
+    is_woken: bool
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
+        """Ends every call now. With `cancels`, those that have not begun are cancelled rather than failed."""
+
+    def advance(self, now: Instant, is_tick: bool) -> bool:
+        """Whether it needs ticks."""
+
+
+class Holder(Part, Protocol):
+    """An executor or a raw lease."""
+
+    env: Pairs
+
+    def on_claimed(self, grant: m.Granted, now: Instant) -> None: ...
+    def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
+        """Without a failure, the grant came to nothing, and asking again is right."""
+
+    def on_lease_message(self, message: LeaseMessage, now: Instant) -> None: ...
+
+
+class LinkUser(Protocol):
+    """Keeps a link open without a lease on it."""
+
+    def on_link_lost(self, link: Link, now: Instant) -> None: ...
+
+
+class SeatUser(Protocol):
+    def on_lease_message(self, message: LeaseMessage, now: Instant) -> None: ...
+
+
+@dataclass(slots=True)
+class _Entry:
+    holder: Holder
+    request: LeaseRequest
+    since: Instant
+    grant: m.Granted | None = None
+    is_claimed: bool = False
+
+
+@dataclass(slots=True)
+class _LinkState:
+    used_at: Instant
+    is_welcomed: bool = False
+    leases: dict[str, None] = field(default_factory=dict)
+    users: dict[LinkUser, None] = field(default_factory=dict)
+
+
+class Router:
+    """Links are named by address."""
+
+    def __init__(self, owner: str, address: str, others: list[str], welcome: m.Welcome, now: Instant) -> None:
+        """`address` is the one that answered, of those that the user gave."""
+        self.effects: list[Effect] = []
+        self.heads = list(dict.fromkeys(welcome.head.split(",") if welcome.head else [address, *others]))
+        self.home: Link = welcome.home or address
+        self.holders: dict[Part, None] = {}
+        self._owner = owner
+        self._agents = dict.fromkeys(welcome.agents)
+        self._links = {address: _LinkState(now, is_welcomed=True)}
+        self._entries: dict[str, _Entry] = {}
+        self._requests_made = 0
+        self._due: dict[Part, None] = {}
+        self._ticking: dict[Part, None] = {}
+        self._failures: dict[Link, int] = {}
+        self._homes_tried = 0
+        self._rehome_at: Instant | None = None
+        self._postponed: list[tuple[Instant, _Entry]] = []
+        # Who waits for each agent's retired workers to exit, and until when.
+        self._exits: dict[tuple[Link, str], tuple[Part, Instant]] = {}
+        # Who is calling the actor under each lease.
+        self.seats: dict[str, SeatUser] = {}
+        self.head_line = HeadLine(self)
+        self.holders[self.head_line] = None
+        self._open(self.home, now)
+
+    @property
+    def needs_ticks(self) -> bool:
+        return bool(self._ticking or self._postponed or self._rehome_at is not None)
+
+    # For holders
+
+    def request(self, holder: Holder, template: LeaseRequest, now: Instant) -> str:
+        self._requests_made += 1
+        request = replace(template, id=f"{self._owner}-{self._requests_made}")
+        self._entries[request.id] = _Entry(holder, request, now)
+        self._tell_home(m.Request(request))
+        return request.id
+
+    def give_up(self, lease_id: str) -> bool:
+        """Cancels a request or returns a lease. Says whether the holder is still to get an Ended."""
+        entry = self._entries.get(lease_id)
+        if entry is None:
+            return False
+        if entry.grant:
+            entry.is_claimed = True
+            self.effects.append(Send(entry.grant.address, m.Return(lease_id)))
+            return True
+        del self._entries[lease_id]
+        self._tell_home(m.Cancel(lease_id))
+        return False
+
+    def retire(self, holder: Part) -> None:
+        self.holders.pop(holder, None)
+
+    def retire_workers(self, holder: Part, name: str, links: Iterable[Link], now: Instant) -> None:
+        """Ends the warm workers that those agents keep under the name. See `awaits_exits`."""
+        for link in links:
+            if link in self._links:
+                self.effects.append(Send(link, m.Retire(name)))
+                self._exits[link, name] = holder, now + _EXITS_WITHIN_S
+
+    def awaits_exits(self, holder: Part, now: Instant) -> bool:
+        self._exits = {key: exit for key, exit in self._exits.items() if key[0] in self._links and now < exit[1]}
+        return any(waiting is holder for waiting, _ in self._exits.values())
+
+    def use(self, link: Link, user: LinkUser, now: Instant) -> None:
+        self._open(link, now).users[user] = None
+
+    def stop_using(self, link: Link, user: LinkUser) -> None:
+        if state := self._links.get(link):
+            state.users.pop(user, None)
+
+    # Events
+
+    def adopt(self, holder: Part) -> None:
+        self.holders[holder] = None
+        self.wake(holder)
+
+    def wake(self, holder: Part) -> None:
+        self._due[holder] = None
+
+    def on_message(self, link: Link, message: m.Message, now: Instant) -> None:
+        if isinstance(message, LeaseMessage):
+            entry = self._entries.get(message.lease_id)
+            if entry and entry.grant and entry.grant.address == link:
+                self._on_lease_message(entry, message, now)
+            elif caller := self.seats.get(message.lease_id):
+                caller.on_lease_message(message, now)
+            return
+        match message:
+            case m.Granted() | m.Failed() if link == self.home:
+                self._on_reply(message, now)
+            case m.Claimed() if (entry := self._entries.get(message.lease_id)) and entry.grant and not entry.is_claimed:
+                entry.is_claimed = True
+                entry.holder.on_claimed(entry.grant, now)
+                self.wake(entry.holder)
+            case m.Retired() if waiting := self._exits.pop((link, message.holder), None):
+                self.wake(waiting[0])
+            case m.ActorList():
+                self.head_line.on_news(link, message, now)
+            case m.PoolTarget():
+                self.head_line.on_target(link, message)
+            case m.Want():
+                self.effects.append(Upload(link, message.blob_id))
+            case m.Output():
+                self.effects.append(Print(message))
+            case m.Welcome() if link in self._links:
+                self._on_welcome(link, message)
+            case m.Goodbye() | m.Refused():
+                self.effects.append(CloseLink(link))
+                self.on_link_lost(link, message if isinstance(message, m.Refused) else None, now)
+
+    def on_link_lost(self, link: Link, why: m.Refused | None, now: Instant) -> None:
+        state = self._links.pop(link, None)
+        if state is None:
+            return
+        failures = self._failures[link] = 0 if state.is_welcomed else self._failures.get(link, 0) + 1
+        if why and failures == _WARN_AFTER:
+            self.effects.append(log(f"{why.message}; still trying"))
+        if why and why.code is ErrorCode.UNAUTHENTICATED and link in self.heads:
+            self.abort(lambda: why.code.error(why.message), cancels=False)
+        if link == self.home:
+            self._rehome_at = now + _pause_s(self._homes_tried)
+        for holder, _ in self._exits.values():
+            self.wake(holder)
+        for user in state.users:
+            user.on_link_lost(link, now)
+        for lease_id in state.leases:
+            entry = self._entries.pop(lease_id)
+            if entry.is_claimed:
+                entry.holder.on_lease_message(m.Ended(lease_id, EndCause.NODE_LOST), now)
+                self.wake(entry.holder)
+            else:
+                # Frees it at once, if the node lives and it is only this client that cannot reach it.
+                self._tell_home(m.Cancel(lease_id))
+                self._postponed.append((now + _pause_s(failures), entry))
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
+        for holder in list(self.holders):
+            holder.abort(error, cancels)
+            self.wake(holder)
+
+    def drop_links(self, now: Instant) -> None:
+        """For a client that has closed, and waits for no reply."""
+        for link in list(self._links):
+            self.on_link_lost(link, None, now)
+
+    def advance(self, now: Instant, is_tick: bool = False) -> list[Effect]:
+        """Gives the effects of all events since the last call."""
+        if self._rehome_at is not None and now >= self._rehome_at:
+            self._rehome(now)
+        if is_tick:
+            self._on_tick(now)
+        while self._due:
+            holder = self._due.popitem()[0]
+            # Before it looks at its calls, so that one submitted from now on wakes it again.
+            holder.is_woken = False
+            if holder.advance(now, is_tick):
+                self._ticking[holder] = None
+            else:
+                self._ticking.pop(holder, None)
+        effects = self.effects.copy()
+        self.effects.clear()
+        return effects
+
+    def _on_lease_message(self, entry: _Entry, message: LeaseMessage, now: Instant) -> None:
+        if isinstance(message, m.Ended) and entry.grant:
+            del self._entries[message.lease_id]
+            state = self._links[entry.grant.address]
+            del state.leases[message.lease_id]
+            state.used_at = now
+        if entry.is_claimed:
+            entry.holder.on_lease_message(message, now)
+        elif isinstance(message, m.Ended):
+            entry.holder.on_not_granted(message.lease_id, None)
+        self._due[entry.holder] = None
+
+    def _on_reply(self, reply: m.Granted | m.Failed, now: Instant) -> None:
+        entry = self._entries.get(reply.lease_id)
+        if entry is None or entry.grant:
+            return
+        if isinstance(reply, m.Granted):
+            entry.grant = reply
+            self._open(reply.address, now).leases[reply.lease_id] = None
+            self.effects.append(Send(reply.address, m.Claim(reply.lease_id, entry.holder.env)))
+        else:
+            del self._entries[reply.lease_id]
+            entry.holder.on_not_granted(reply.lease_id, reply)
+            self.wake(entry.holder)
+
+    def _on_welcome(self, link: Link, welcome: m.Welcome) -> None:
+        self._links[link].is_welcomed = True
+        self._failures.pop(link, None)
+        if link == self.home:
+            self._homes_tried = 0
+        if link in self.heads:
+            self._agents = dict.fromkeys(welcome.agents)
+        elif len(self._agents) < 2 * limits.MAX_PEERS:
+            self._agents[link] = None
+
+    def _on_tick(self, now: Instant) -> None:
+        self._due.update(self._ticking)
+        postponed, self._postponed = self._postponed, []
+        for at, entry in postponed:
+            if now < at:
+                self._postponed.append((at, entry))
+            else:
+                entry.holder.on_not_granted(entry.request.id, None)
+                self.wake(entry.holder)
+        for link, state in list(self._links.items()):
+            # Not sooner: an agent keeps a client's warm workers only while the link is open.
+            if (
+                not state.leases
+                and not state.users
+                and link != self.home
+                and now - state.used_at > limits.WORKER_IDLE_S
+            ):
+                del self._links[link]
+                self.effects.append(CloseLink(link))
+
+    def _rehome(self, now: Instant) -> None:
+        """Tries each head and then one known agent, over and over, and repeats every open request with its age."""
+        turn, agents = self._homes_tried, [*dict.fromkeys([*self._links, *self._agents])]
+        rounds, place = divmod(turn, len(self.heads) + bool(agents))
+        self.home = self.heads[place] if place < len(self.heads) else agents[rounds % len(agents)]
+        self._homes_tried, self._rehome_at = turn + 1, None
+        if self._open(self.home, now).is_welcomed:
+            self._homes_tried = 0
+        for entry in self._entries.values():
+            if entry.grant is None:
+                self._tell_home(m.Request(entry.request, now - entry.since))
+
+    def _open(self, link: Link, now: Instant) -> _LinkState:
+        if link not in self._links:
+            self._links[link] = _LinkState(now)
+            self.effects.append(Dial(link))
+        return self._links[link]
+
+    def _tell_home(self, message: m.Message) -> None:
+        if self._rehome_at is None:
+            self.effects.append(Send(self.home, message))
+
+
+def _pause_s(failures: int) -> float:
+    return min(_FIRST_RETRY_S * 1.5 ** min(failures, 20), _LAST_RETRY_S) if failures else 0.0

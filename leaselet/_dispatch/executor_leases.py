@@ -1,0 +1,288 @@
+"""An executor's leases: how many to hold, when to give them back, and what becomes of a lost call."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.effects import Link, Send
+from lease_core.errors import ErrorCode, LeaseRevoked, OutOfMemory, TimeLimitExceeded, WorkerLost
+from lease_core.expiring_map import Recent
+from lease_core.model.labels import Pairs
+from lease_core.model.leases import EndCause, Instant, LeaseRequest, RevokeCause
+from leaselet._dispatch.batcher import WINDOW_S, Feeder
+from leaselet._dispatch.calls import Call, Fail, Notify
+from leaselet._dispatch.client_state import LeaseMessage, Router
+from leaselet._dispatch.in_flight import Knowledge, Lane
+
+_MAX_WARM_WORKERS = 8192
+# Workers can die between calls, which is charged to none. That must not go on for ever.
+_MAX_BLAMELESS_CRASHES = 16
+_NOT_LEAVING = (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
+_OVER_A_LIMIT = (EndCause.OUT_OF_MEMORY, EndCause.TIME_LIMIT)
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSettings:
+    request: LeaseRequest
+    env: Pairs = ()
+    max_workers: float = math.inf
+    calls_per_worker: float = math.inf
+    retries: int = 3
+    rerun: bool = True
+    idle_timeout_s: float = 0.1
+
+
+class Pool:
+    def __init__(
+        self,
+        router: Router,
+        settings: PoolSettings,
+        setup_error: Callable[[bytes], BaseException],
+        on_closed: Callable[[], object],
+        window_s: float = WINDOW_S,
+    ) -> None:
+        self.env = settings.env
+        self.is_woken = False
+        # Once set, it is what every call fails with.
+        self.broken: Callable[[], BaseException] | None = None
+        # When a node is lost, any call sent to it may have started. So what must not run twice goes singly.
+        self.feeder = Feeder(router.effects, window_s if settings.rerun else 0.0)
+        # Where submitting threads put their calls.
+        self.inbox = self.feeder.pending
+        self._router = router
+        self._settings = settings
+        self._setup_error = setup_error
+        self._on_closed: Callable[[], object] | None = on_closed
+        # After a module's reload it names another holder, so that agents give it none of its old workers.
+        self._request = settings.request
+        self._reloads = 0
+        # The leases whose workers may have old code, and the holders whose workers are yet to be told to exit.
+        self._outdated: list[Lane] = []
+        self._unretired = [settings.request.account.holder]
+        self._agents: dict[Link, None] = {}
+        self._requested: dict[str, None] = {}
+        self._returning: set[str] = set()
+        self._warm: Recent[str, Knowledge] = Recent(_MAX_WARM_WORKERS)
+        # Calls that wait for futures, and so need no lease yet.
+        self._parked: dict[Call, None] = {}
+        self._is_closing = False
+        self._cancels = False
+        self._blameless_crashes = 0
+        # Fenced calls from a lost node, each with the time by which it has surely been killed there.
+        self._quarantined: deque[tuple[Instant, list[Call]]] = deque()
+
+    def shut_down(self, cancel_futures: bool, now: Instant) -> None:
+        self._is_closing = True
+        if cancel_futures:
+            self._cancels = True
+            self.feeder.take_back_stalled(now, after_s=0)
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
+        if self.broken is None:
+            self.broken, self._cancels = error, self._cancels or cancels
+        for lane in list(self.feeder.lanes.values()):
+            self._router.effects.append(Fail(list(lane.calls.values()), error))
+            self._give_back(lane)
+        self._cancel_requests(len(self._requested))
+        while self._quarantined:
+            self._router.effects.append(Fail(self._quarantined.pop()[1], error))
+
+    def park(self, call: Call) -> None:
+        self._parked[call] = None
+        self._router.wake(self)
+
+    def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
+        if call in self._parked:
+            del self._parked[call]
+            self._router.effects.append(Fail([call], error)) if error else self.feeder.pending.append(call)
+
+    def on_claimed(self, grant: m.Granted, now: Instant) -> None:
+        del self._requested[grant.lease_id]
+        self._agents[grant.address] = None
+        knowledge = self._warm.pop(grant.worker) or Knowledge()
+        self.feeder.add(Lane(grant, knowledge, self._settings.calls_per_worker, now))
+
+    def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
+        self._requested.pop(lease_id, None)
+        if failure is None or failure.code is ErrorCode.CANCELLED:
+            return
+        # A node that cannot start one more worker is no reason to fail what the others can run.
+        if failure.code is not ErrorCode.WORKER_LOST or not self.feeder.lanes:
+            self._router.effects.append(Fail(self.feeder.take_pending(), partial(failure.code.error, failure.message)))
+            self._cancel_requests(len(self._requested))
+
+    def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
+        lane = self.feeder.lanes.get(message.lease_id)
+        if lane is None:
+            if isinstance(message, m.Ended):
+                self._returning.discard(message.lease_id)
+        elif isinstance(message, m.Results):
+            self._blameless_crashes = 0
+            if failure := self.feeder.on_results(lane, message, now):
+                self.abort(partial(self._setup_error, bytes(failure)), cancels=False)
+            elif not lane.calls and not lane.calls_left:
+                self._give_back(lane)
+        elif isinstance(message, m.TakenBack):
+            self.feeder.on_taken_back(lane, message, now)
+        elif isinstance(message, m.Revoked):
+            lane.revoked_for = message.cause
+            self.feeder.close(lane)
+        elif isinstance(message, m.Ended):
+            self._on_ended(lane, message, now)
+
+    def advance(self, now: Instant, is_tick: bool) -> bool:
+        feeder = self.feeder
+        self._review(now)
+        if feeder.setup.reloads != self._reloads or len(self._unretired) > 1:
+            self._replace_workers(now)
+        feeder.feed(now, self._reloads)
+        work = len(feeder.pending) + feeder.in_flight
+        wanted = min(work, self._settings.max_workers) - len(feeder.lanes) - len(self._requested)
+        if wanted > 0:
+            most = min(max(len(feeder.lanes), limits.MIN_OPEN_REQUESTS), limits.MAX_OPEN_REQUESTS)
+            for _ in range(int(min(wanted, most - len(self._requested)))):
+                self._requested[self._router.request(self, self._request, now)] = None
+        if is_tick:
+            feeder.take_back_stalled(now)
+        if is_tick or self._is_closing:
+            self._shrink(work, now)
+        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined or self._parked)
+        return self._note_if_closed(is_busy, now)
+
+    def _replace_workers(self, now: Instant) -> None:
+        """After a module's reload. Each lease goes back once its running call has ended."""
+        feeder = self.feeder
+        if feeder.setup.reloads != self._reloads:
+            self._reloads, account = feeder.setup.reloads, self._settings.request.account
+            self._request = replace(self._request, account=replace(account, holder=f"{account.holder}+{self._reloads}"))
+            self._unretired.append(self._request.account.holder)
+            self._cancel_requests(len(self._requested))
+            self._outdated = list(feeder.lanes.values())
+            for lane in self._outdated:
+                feeder.close(lane)
+                self._router.effects.append(Send(lane.grant.address, m.TakeBack(lane.id)))
+        for lane in self._outdated:
+            if not lane.calls and lane.id in feeder.lanes:
+                self._give_back(lane)
+        self._outdated = [lane for lane in self._outdated if lane.id in feeder.lanes or lane.id in self._returning]
+        while len(self._unretired) > 1 and not self._outdated:
+            self._router.retire_workers(self, self._unretired.pop(0), self._agents, now)
+
+    def _review(self, now: Instant) -> None:
+        while self._quarantined and self._quarantined[0][0] <= now:
+            self.feeder.requeue(self._quarantined.popleft()[1])
+        if (self.feeder.pending or self._parked) and (self.broken or self._cancels):
+            self._drop_pending()
+
+    def _note_if_closed(self, is_busy: bool, now: Instant) -> bool:
+        """Says whether it needs ticks."""
+        if not self._is_closing or is_busy or self._returning or not self._on_closed:
+            return is_busy
+        while self._unretired:
+            self._router.retire_workers(self, self._unretired.pop(), self._agents, now)
+        if self._router.awaits_exits(self, now):
+            return True
+        self._router.retire(self)
+        self._router.effects.append(Notify(self._on_closed))
+        self._on_closed = None
+        return False
+
+    def _shrink(self, work: int, now: Instant) -> None:
+        feeder = self.feeder
+        spare = len(feeder.lanes) + len(self._requested) - work
+        self._cancel_requests(spare)
+        timeout_s = 0 if self._is_closing else self._settings.idle_timeout_s
+        # While a busy lease has calls queued, an idle one is about to be needed.
+        for lane in list(feeder.idle.values())[: max(0, len(feeder.lanes) - work)]:
+            if now - lane.idle_since >= timeout_s:
+                self._warm.put(lane.grant.worker, lane.knowledge)
+                self._give_back(lane)
+
+    def _cancel_requests(self, count: int) -> None:
+        # The youngest, so that the others keep their place in the line.
+        for _ in range(min(count, len(self._requested))):
+            self._give_up(self._requested.popitem()[0])
+
+    def _give_back(self, lane: Lane) -> None:
+        self.feeder.remove(lane)
+        self._give_up(lane.id)
+
+    def _give_up(self, lease_id: str) -> None:
+        if self._router.give_up(lease_id):
+            self._returning.add(lease_id)
+
+    def _drop_pending(self) -> None:
+        calls, self._parked = [*self.feeder.take_pending(), *self._parked], {}
+        if self.broken is None:
+            # These have run in part, so it is too late to cancel them.
+            self.feeder.pending.extend(call for call in calls if call.is_begun)
+            calls = [call for call in calls if not call.is_begun]
+        self._router.effects.append(Fail(calls, self.broken or LeaseRevoked, self._cancels))
+
+    def _on_ended(self, lane: Lane, ended: m.Ended, now: Instant) -> None:
+        calls = self.feeder.remove(lane)
+        culprit = self._culprit(lane, calls, ended)
+        again: list[Call] = []
+        for number, call in calls.items():
+            if ended.cause is EndCause.NODE_LOST or number <= ended.last_started or number == culprit:
+                if number == culprit and ended.cause in _OVER_A_LIMIT:
+                    # It would only do the same again.
+                    self._router.effects.append(Fail([call], loss_error(lane.grant.node, ended, call)))
+                    continue
+                call.crashes += number == culprit
+                if not self._settings.rerun or call.crashes > self._settings.retries:
+                    self._router.effects.append(Fail([call], self._loss(lane, ended, call)))
+                    continue
+                call.attempt += 1
+            again.append(call)
+        if again and ended.cause is EndCause.NODE_LOST and self._settings.request.shape.fenced:
+            self._quarantined.append((now + limits.FENCED_RERUN_S, again))
+        else:
+            self.feeder.requeue(again)
+
+    def _culprit(self, lane: Lane, calls: dict[int, Call], ended: m.Ended) -> int | None:
+        """The one call, if any, that the lease's end is charged to."""
+        if ended.cause is EndCause.NODE_LOST:
+            return None if lane.revoked_for else next(iter(calls), None)
+        # A machine that is shutting down may kill its workers before the drain's deadline.
+        has_crashed = ended.cause is EndCause.CRASHED and lane.revoked_for in _NOT_LEAVING
+        if not has_crashed and ended.cause not in _OVER_A_LIMIT:
+            return None
+        if ended.last_started in calls:
+            return ended.last_started
+        self._blameless_crashes += bool(calls)
+        return next(iter(calls), None) if self._blameless_crashes > _MAX_BLAMELESS_CRASHES else None
+
+    def _loss(self, lane: Lane, ended: m.Ended, call: Call) -> Callable[[], BaseException]:
+        settings = self._settings
+        why_final = f"attempt {call.attempt}, retries={settings.retries}" if settings.rerun else "rerun=False"
+        return loss_error(lane.grant.node, ended, call, f" ({why_final})")
+
+
+def loss_error(node: str, ended: m.Ended, call: Call, suffix: str = "") -> Callable[[], BaseException]:
+    """For a call that was running when its lease ended."""
+    fate, newline, trace = ended.detail.partition("\n")
+    within = f", in {call.cost.name}" if call.cost.name else ""
+    match ended.cause:
+        case EndCause.CRASHED:
+            return partial(WorkerLost, f"the call's worker on {node} {fate}{within}{suffix}{newline}{trace}")
+        case EndCause.OUT_OF_MEMORY:
+            return partial(OutOfMemory, f"the call's worker on {node} {fate}{within}")
+        case EndCause.TIME_LIMIT:
+            return partial(TimeLimitExceeded, f"the call on {node} {fate}{within}")
+        case EndCause.FENCED:
+            return partial(LeaseRevoked, f"the fenced call was killed, as {node} had no word from the head{suffix}")
+        case EndCause.NODE_LOST:
+            return partial(WorkerLost, f"node {node} was lost while it had the call{suffix}")
+        case EndCause.KILLED:
+            return partial(
+                LeaseRevoked, f"the call on {node} was killed at the deadline of a drain or a reclaim{suffix}"
+            )
+        case _:
+            return partial(LeaseRevoked, f"lease {ended.lease_id} on {node} has ended: {ended.cause}{suffix}")

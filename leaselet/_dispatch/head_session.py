@@ -1,0 +1,86 @@
+"""A client's own link to the head. While it is open, the client's references, unnamed actors and pools live."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from lease_core import messages as m
+from lease_core.effects import Link, Send
+from lease_core.model.leases import Instant
+
+if TYPE_CHECKING:
+    from leaselet._dispatch.actor_caller import ActorCaller
+    from leaselet._dispatch.client_state import Router
+    from leaselet._dispatch.elastic_leases import ElasticPool
+
+_REDIAL_S = 0.25
+
+
+class HeadLine:
+    """It tells each new head everything again, so a head stores none of it."""
+
+    def __init__(self, router: Router) -> None:
+        self.is_woken = False
+        self.watched: dict[str, ActorCaller] = {}
+        self._router = router
+        self._pools: dict[str, ElasticPool] = {}
+        self._held: Counter[str] = Counter()
+        self._link: Link = ""
+        self._dials = 0
+        self._dial_at: Instant = 0.0
+        self._is_closed = False
+
+    def hold(self, blob_id: str) -> None:
+        self._held[blob_id] += 1
+        self._tell(m.Hold((blob_id,)))
+
+    def release(self, blob_id: str) -> None:
+        self._held[blob_id] -= 1
+        if not self._held[blob_id]:
+            del self._held[blob_id]
+            self._tell(m.Hold((), (blob_id,)))
+
+    def watch(self, caller: ActorCaller) -> None:
+        self.watched[caller.actor_id] = caller
+        self._tell(m.Watch(caller.actor_id, caller.owns))
+
+    def report(self, pool: ElasticPool) -> None:
+        self._pools[pool.report.pool] = pool
+        self._tell(pool.report)
+        if pool.report.is_closed:
+            del self._pools[pool.report.pool]
+
+    def on_target(self, link: Link, target: m.PoolTarget) -> None:
+        if link == self._link and (pool := self._pools.get(target.pool)):
+            pool.on_target(target.members)
+
+    def on_news(self, link: Link, news: m.ActorList, now: Instant) -> None:
+        for info in news.actors:
+            if link == self._link and (caller := self.watched.get(info.id)):
+                caller.on_news(info, now)
+
+    def on_link_lost(self, link: Link, now: Instant) -> None:
+        self._link, self._dial_at = "", now + _REDIAL_S / len(self._router.heads)
+        self._router.wake(self)
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
+        self._is_closed = True
+
+    def advance(self, now: Instant, is_tick: bool) -> bool:
+        if self._link or self._is_closed or not (self._held or self.watched or self._pools):
+            return False
+        if now >= self._dial_at:
+            self._link = self._router.heads[self._dials % len(self._router.heads)]
+            self._dials += 1
+            self._router.use(self._link, self, now)
+            self._tell(m.Hold(tuple(self._held)))
+            for caller in self.watched.values():
+                self._tell(m.Watch(caller.actor_id, caller.owns))
+            for pool in self._pools.values():
+                self._tell(pool.report)
+        return not self._link
+
+    def _tell(self, message: m.Message) -> None:
+        self._router.effects.append(Send(self._link, message)) if self._link else self._router.wake(self)

@@ -1,0 +1,98 @@
+"""The calls that are out on one lease."""
+
+import pickle
+from dataclasses import dataclass, field
+
+from lease_core import limits
+from lease_core.calls.wire import ABSENT, PROTOCOL, Bundle, News, Setup, WireBundle
+from lease_core.messages import Calls, Granted, Results
+from lease_core.model.leases import Instant, RevokeCause
+from leaselet._dispatch.calls import Call
+
+# Past either, the worker is told to forget its definitions, and gets again those still in use.
+_MAX_KNOWN = 4096
+_MAX_KNOWN_BYTES = 256 * limits.MIB
+
+
+@dataclass(slots=True)
+class Knowledge:
+    """What a worker has been sent. Blank is always safe: the worker is then told to forget."""
+
+    bundles: set[int] = field(default_factory=set)
+    definitions: set[int] = field(default_factory=set)
+    size_bytes: int = 0
+    # What the last batch that started from blank needed: no use forgetting below that.
+    floor_bytes: int = 0
+    setup: Setup | None = None
+
+    def news(self, bundles: list[Bundle], setup: Setup) -> News | None:
+        unknown = [bundle for bundle in bundles if bundle.id not in self.bundles]
+        if not unknown and setup is self.setup:
+            return None
+        forget = not self.bundles or len(self.bundles) > _MAX_KNOWN
+        if forget or self.size_bytes > self.floor_bytes + _MAX_KNOWN_BYTES:
+            forget, unknown = True, bundles
+            self.bundles, self.definitions, self.size_bytes = set(), {ABSENT}, 0
+        blobs: dict[int, bytes] = {}
+        described: dict[int, WireBundle] = {}
+        for bundle in unknown:
+            named = tuple((d.id, d.name, d.first_id) for d in bundle.globals)
+            described[bundle.id] = bundle.function.id, named, bundle.copied
+            blobs.update({d.id: d.blob for d in (bundle.function, *bundle.globals) if d.id not in self.definitions})
+        self.bundles.update(described)
+        self.definitions.update(blobs)
+        self.size_bytes += sum(map(len, blobs.values()))
+        if forget:
+            self.floor_bytes = self.size_bytes
+        is_new, self.setup = setup is not self.setup, setup
+        return forget, blobs, described, setup if is_new else None
+
+
+class Lane:
+    def __init__(self, grant: Granted, knowledge: Knowledge, calls_left: float, now: Instant) -> None:
+        self.id = grant.lease_id
+        self.grant = grant
+        self.knowledge = knowledge
+        # Unanswered, by number, oldest first.
+        self.calls: dict[int, Call] = {}
+        # How long those are expected to take.
+        self.load_s = 0.0
+        # How many more its worker may be sent.
+        self.calls_left = calls_left
+        self.idle_since = now
+        self.revoked_for: RevokeCause | None = None
+        self.is_open = True
+        # Its running call has proved long, so none is to wait behind it.
+        self.is_stalled = False
+        self.numbered = 0
+        self._pieces: list[bytes] = []
+
+    def send(self, calls: list[Call], setup: Setup, setup_bundles: list[Bundle]) -> list[Calls]:
+        first = self.numbered + 1
+        self.numbered += len(calls)
+        self.calls_left -= len(calls)
+        self.calls.update(enumerate(calls, first))
+        bundles = list({call.bundle.id: call.bundle for call in calls}.values())
+        news = self.knowledge.news(setup_bundles + bundles, setup)
+        payload = pickle.dumps((news, [(call.bundle.id, call.arguments, call.attempt) for call in calls]), PROTOCOL)
+        starts = range(0, len(payload), limits.CHUNK_BYTES)
+        return [
+            Calls(self.id, first, len(calls) if at == starts[-1] else 0, payload[at : at + limits.CHUNK_BYTES])
+            for at in starts
+        ]
+
+    def whole_records(self, results: Results) -> bytes:
+        """Empty until a large result's last piece has come."""
+        if not results.piece:
+            return results.payload
+        self._pieces.append(results.payload)
+        if not results.last:
+            return b""
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
+
+    def take_out(self, after: int, through: float) -> list[Call]:
+        taken = [self.calls.pop(number) for number in list(self.calls) if after < number <= through]
+        self.load_s = sum(call.load_s for call in self.calls.values())
+        self.calls_left += len(taken)
+        return taken

@@ -1,0 +1,121 @@
+"""One lease that its owner holds by hand. Its calls run there or nowhere."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from lease_core import messages as m
+from lease_core.errors import LeaseRevoked
+from lease_core.model.labels import Pairs
+from lease_core.model.leases import EndCause, Instant, LeaseRequest
+from leaselet._dispatch.batcher import WINDOW_S, Feeder
+from leaselet._dispatch.calls import Call, Fail, Notify
+from leaselet._dispatch.client_state import LeaseMessage, Router
+from leaselet._dispatch.executor_leases import loss_error
+from leaselet._dispatch.in_flight import Knowledge, Lane
+
+
+class Owner(Protocol):
+    def on_granted(self, grant: m.Granted) -> None: ...
+    def on_refused(self, error: BaseException) -> None: ...
+    def on_revoked(self, kill_at: Instant | None) -> None: ...
+    def on_ended(self) -> None: ...
+    def setup_error(self, packed: bytes) -> BaseException: ...
+
+
+class RawLease:
+    def __init__(self, router: Router, request: LeaseRequest, env: Pairs, owner: Owner) -> None:
+        self.env = env
+        self.is_woken = False
+        # Once set, it is what every call fails with.
+        self.broken: Callable[[], BaseException] | None = None
+        self.feeder = Feeder(router.effects, WINDOW_S)
+        self.inbox = self.feeder.pending
+        self._router = router
+        self._request = request
+        self._owner = owner
+        self._lease_id = ""
+        self._lane: Lane | None = None
+
+    def release(self) -> None:
+        self.abort(partial(LeaseRevoked, f"lease {self._lease_id} was released"))
+
+    def abort(self, error: Callable[[], BaseException], cancels: bool = False) -> None:
+        if self.broken is None:
+            self._break(error)
+            if not self._router.give_up(self._lease_id):
+                self._finish()
+
+    def park(self, call: Call) -> None:
+        """Nothing to do: a call that waits for a future keeps its place in the order."""
+
+    def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
+        if error and call in self.feeder.pending:
+            self.feeder.pending.remove(call)
+            self._router.effects.append(Fail([call], error))
+
+    def on_claimed(self, grant: m.Granted, now: Instant) -> None:
+        self._lane = Lane(grant, Knowledge(), math.inf, now)
+        self.feeder.add(self._lane)
+        self._notify(self._owner.on_granted, grant)
+
+    def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
+        self._lease_id = ""
+        if failure:
+            self.abort(partial(failure.code.error, failure.message))
+
+    def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
+        lane = self._lane
+        if isinstance(message, m.Ended):
+            if lane and self.broken is None:
+                self._on_lost(lane, message, now)
+            self._finish()
+        elif lane is None or self.broken:
+            return
+        elif isinstance(message, m.Results):
+            if failure := self.feeder.on_results(lane, message, now):
+                self.abort(partial(self._owner.setup_error, bytes(failure)))
+        elif isinstance(message, m.TakenBack):
+            self.feeder.on_taken_back(lane, message, now)
+            if message.through > lane.numbered:
+                # The node has halted the lease, and its end will follow.
+                self.feeder.close(lane)
+        elif isinstance(message, m.Revoked):
+            self._notify(self._owner.on_revoked, None if message.deadline_s is None else now + message.deadline_s)
+
+    def advance(self, now: Instant, is_tick: bool) -> bool:
+        if self.broken:
+            if self.feeder.pending:
+                self._router.effects.append(Fail(self.feeder.take_pending(), self.broken))
+            return False
+        if not self._lease_id:
+            self._lease_id = self._router.request(self, self._request, now)
+        self.feeder.feed(now)
+        if is_tick:
+            self.feeder.take_back_stalled(now)
+        return bool(self.feeder.in_flight or self.feeder.pending)
+
+    def _on_lost(self, lane: Lane, ended: m.Ended, now: Instant) -> None:
+        self._notify(self._owner.on_revoked, now)
+        last_started = math.inf if ended.cause is EndCause.NODE_LOST else ended.last_started
+        started = lane.take_out(0, last_started)
+        self._router.effects += [Fail([call], loss_error(lane.grant.node, ended, call)) for call in started]
+        cause = ended.cause.replace("_", " ")
+        self._break(partial(LeaseRevoked, f"lease {lane.id} on {lane.grant.node} has ended: {cause}"))
+
+    def _break(self, error: Callable[[], BaseException]) -> None:
+        self.broken = error
+        if self._lane is None:
+            self._notify(self._owner.on_refused, error())
+        elif calls := [*self.feeder.remove(self._lane).values(), *self.feeder.take_pending()]:
+            self._router.effects.append(Fail(calls, error))
+
+    def _finish(self) -> None:
+        self._router.retire(self)
+        self._notify(self._owner.on_ended)
+        # Nothing more is said to it, and without the cycle both are freed at once.
+        del self._owner
+
+    def _notify(self, callback: Callable[..., None], *args: object) -> None:
+        self._router.effects.append(Notify(partial(callback, *args)))

@@ -1,0 +1,1 @@
+"""Turns what a user wrote, in options and files, into requests."""

@@ -1,0 +1,204 @@
+"""Checks the options of executors, leases and jobs, so that a bad one raises where it was written."""
+
+import functools
+import getpass
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from lease_core import limits
+from lease_core.addresses import python_version
+from lease_core.calls.context import running
+from lease_core.errors import LimitExceeded
+from lease_core.messages.validation import check_blob_ids, check_terms
+from lease_core.model.labels import Pairs, check_selectors
+from lease_core.model.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
+from lease_core.model.queues import DEFAULT_QUEUE
+from lease_core.model.resources import Demand
+from lease_core.names import check_choice, check_name, check_text, printable, unknown
+from lease_core.quantities import check_count, parse_duration
+from leaselet._connection.session import Session
+from leaselet._ref import Ref
+
+# What Linux allows one variable.
+_MAX_VARIABLE_CHARS = 128 * limits.KIB - 2
+_SCALARS = frozenset({int, float, str, bool, type(None)})
+
+
+class LeaseOptions(TypedDict, total=False):
+    cpus: float
+    gpus: float
+    memory: int | str | None
+    resources: Mapping[str, float] | None
+    labels: Mapping[str, str] | None
+    strategy: str
+    node: str | None
+    prefer_node: str | None
+    queue: str
+    priority: int
+    preemptible: bool | None
+    best_effort: bool
+    grace: float | str
+    retries: int
+    rerun: bool
+    fenced: bool
+    time_limit: float | str | None
+    infeasible_after: float | str | None
+    env: Mapping[str, str] | None
+    cwd: str | os.PathLike[str] | None
+    workdir: str | os.PathLike[str] | None
+    inputs: Iterable[Ref]
+
+
+class ExecutorOptions(LeaseOptions, total=False):
+    idle_timeout: float | str
+
+
+class Options(Struct, frozen=True):
+    request: LeaseRequest
+    env: Pairs
+    cwd: str | None
+    retries: int
+    rerun: bool
+    idle_timeout_s: float | None
+    has_own_queue: bool
+    inputs: tuple[Ref, ...]
+    workdir: str | None
+    # The workdir, once it is uploaded.
+    shipped: Ref | None = None
+
+    def request_for(self, session: Session | None, holder: str) -> LeaseRequest:
+        """Nested work is in its parent's queue, unless it names one."""
+        is_nested = session is not None and session.is_nested
+        queue = running.queue if is_nested and not self.has_own_queue else self.request.account.queue
+        account = replace(
+            self.request.account,
+            user=_user(os.environ.get("LEASELET_USER")),
+            owner=session.id if session else "",
+            holder=holder,
+            queue=queue,
+        )
+        refs = (*self.inputs, self.shipped) if self.shipped else self.inputs
+        inputs = tuple(dict.fromkeys(ref.id for ref in refs)) if refs else ()
+        return replace(self.request, account=account, inputs=inputs, parent=running.lease_id if is_nested else "")
+
+
+def check_options(given: Mapping[str, Any], kind: LeaseKind) -> Options:
+    # Raw leases come by the thousand, mostly alike. A folder is left out, as it depends on the current one.
+    if "cwd" not in given and "workdir" not in given and all(type(value) in _SCALARS for value in given.values()):
+        return _check_scalars(kind, **given)
+    return _check(given, kind)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _check_scalars(kind: LeaseKind, /, **given: object) -> Options:
+    return _check(given, kind)
+
+
+def _check(given: Mapping[str, Any], kind: LeaseKind) -> Options:
+    known = (ExecutorOptions if kind is LeaseKind.EXECUTOR else LeaseOptions).__annotations__
+    for name in given:
+        if name not in known:
+            raise TypeError(unknown("option", name, known))
+    get = given.get
+    shape = Shape(
+        demand=Demand.of(get("cpus", 1), get("gpus", 0), get("memory"), get("resources")),
+        selectors=check_selectors(get("labels")),
+        strategy=check_choice("strategy", get("strategy", "hybrid"), Strategy),
+        node=_optional_name("node", get("node")),
+        python="" if kind is LeaseKind.COMMAND else python_version(),
+        fenced=_flag("fenced", get("fenced", False)),
+    )
+    prefer_node = _optional_name("prefer_node", get("prefer_node"))
+    if shape.node and prefer_node:
+        raise ValueError("give node or prefer_node, not both")
+    patience_s = _optional_duration("infeasible_after", get("infeasible_after", limits.INFEASIBLE_AFTER_S))
+    if (limit_s := _optional_duration("time_limit", get("time_limit"))) == 0:
+        raise ValueError("time_limit must be above 0; None is no limit")
+    if get("cwd") is not None and get("workdir") is not None:
+        raise ValueError("give cwd or workdir, not both")
+    preemptible = get("preemptible")
+    account = Account(
+        "",
+        "",
+        queue=get("queue", DEFAULT_QUEUE),
+        priority=check_count("priority", get("priority", 0), least=-limits.MAX_PRIORITY),
+        preemptible=None if preemptible is None else _flag("preemptible", preemptible),
+        best_effort=_flag("best_effort", get("best_effort", False)),
+        rerun=_flag("rerun", get("rerun", True)),
+        grace_s=parse_duration("grace", get("grace", limits.GRACE_S)),
+    )
+    return Options(
+        request=LeaseRequest(
+            "", shape, check_terms(account), kind, prefer_node, infeasible_after_s=patience_s, time_limit_s=limit_s
+        ),
+        env=_environment(get("env")),
+        cwd=_directory("cwd", get("cwd")),
+        workdir=_directory("workdir", get("workdir")),
+        inputs=_inputs(get("inputs", ())),
+        has_own_queue="queue" in given,
+        retries=check_count("retries", get("retries", 3)),
+        rerun=account.rerun,
+        idle_timeout_s=_optional_duration("idle_timeout", get("idle_timeout")),
+    )
+
+
+def _flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
+def _optional_name(what: str, value: object) -> str:
+    return "" if value is None else check_name(what, value)
+
+
+def _optional_duration(what: str, value: object) -> float | None:
+    return None if value is None else parse_duration(what, value)
+
+
+def _environment(env: object) -> Pairs:
+    if env is None:
+        return ()
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict, not {env!r}")
+    for name, value in env.items():
+        check_text("a name in env", name)
+        check_text(f"env[{name!r}]", value, _MAX_VARIABLE_CHARS - len(name))
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env cannot have {name!r}: names are not empty and have no '=', and nothing has a NUL")
+    if (size_bytes := sum(len(f"{name}={value}".encode()) for name, value in env.items())) > limits.MAX_ENV_BYTES:
+        raise LimitExceeded(f"env takes {size_bytes:,} bytes; the limit is {limits.MAX_ENV_BYTES:,}")
+    if "CUDA_VISIBLE_DEVICES" in env:
+        raise ValueError("env cannot set CUDA_VISIBLE_DEVICES, as a lease sees the GPUs it was granted; use gpus=")
+    return tuple(sorted(env.items()))
+
+
+def _inputs(inputs: object) -> tuple[Ref, ...]:
+    refs = (inputs,) if isinstance(inputs, Ref) or not isinstance(inputs, Iterable) else tuple(inputs)
+    for ref in refs:
+        if not isinstance(ref, Ref):
+            raise TypeError(f"inputs are references from client.put(), not {type(ref).__name__}")
+    check_blob_ids([ref.id for ref in refs if isinstance(ref, Ref)])
+    return tuple(ref for ref in refs if isinstance(ref, Ref))
+
+
+def _directory(what: str, cwd: object) -> str | None:
+    if cwd is None:
+        return None
+    if not isinstance(cwd, (str, os.PathLike)):
+        raise TypeError(f"{what} must be a path, not {cwd!r}")
+    return os.path.abspath(os.fsdecode(cwd))
+
+
+@functools.lru_cache(maxsize=8)
+def _user(declared: str | None) -> str:
+    try:
+        name = declared or getpass.getuser()
+    except (KeyError, OSError):
+        # Containers often run under a number that has no name.
+        name = f"uid-{os.getuid()}"
+    return printable(name)[: limits.MAX_NAME_CHARS]

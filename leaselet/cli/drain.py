@@ -1,0 +1,209 @@
+"""Commands that take nodes out of use and put them back."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.errors import DrainRefused, NotFound
+from lease_core.model.labels import check_selectors, unmatched
+from lease_core.model.nodes import GONE, DrainReason
+from lease_core.names import check_text, printable, some
+from lease_core.quantities import format_duration, parse_duration
+from leaselet._calls import progress as _progress
+from leaselet.cli import completion as completing
+from leaselet.cli.common import json_option, read_selectors, with_cluster
+from leaselet.cli.tables import format_amounts, print_json, print_table
+
+if TYPE_CHECKING:
+    from leaselet._connection.api_client import Control
+    from leaselet._records import DrainRecord
+
+_SHOW_HOLDERS_EVERY_S = 1.0
+
+_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1, shell_complete=completing.nodes)
+_selector_option = click.option(
+    "-l",
+    "--selector",
+    "selectors",
+    metavar="KEY=SELECTOR",
+    multiple=True,
+    help="Also the nodes whose labels match: zone=a, zone=!a or 'zone=in(a,b)'. Several must all match.",
+)
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@click.option(
+    "--deadline", metavar="DURATION", help="Kill what still runs after this long, such as 30s. [default: none]"
+)
+@click.option(
+    "--reason",
+    type=click.Choice([reason.value for reason in DrainReason]),
+    default="maintenance",
+    show_default=True,
+    help="After preemption or idle the agent exits. Idle is refused if the node has any lease.",
+)
+@click.option("-m", "--message", default="", help="A note for `leaselet nodes` to show.")
+@click.option("--no-wait", is_flag=True, help="Return once the drain is accepted.")
+@click.option("--dry-run", is_flag=True, help="Only show what would move where, and what has nowhere to go.")
+@json_option
+@with_cluster
+def drain(
+    control: Control,
+    names: tuple[str, ...],
+    selectors: tuple[str, ...],
+    deadline: str | None,
+    reason: str,
+    message: str,
+    no_wait: bool,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Move all work off nodes, losing none."""
+    deadline_s = None if deadline is None else parse_duration("--deadline", deadline)
+    check_text("--message", message)
+    if as_json and not dry_run:
+        raise click.UsageError("--json goes with --dry-run.")
+    targets = _select(control, names, selectors)
+    if dry_run:
+        print_json(control.preview_drain(targets)) if as_json else _preview(control, targets, deadline_s, reason)
+        return
+    if len(targets) > 1 and reason != DrainReason.IDLE:
+        # Or the first node's work would move to the second, and have to move again.
+        for name in targets:
+            control.cordon(name, until_exit=True)
+    drains, refusals = [], []
+    for name in targets:
+        try:
+            drains.append(control.drain(name, deadline_s, reason, message))
+        except DrainRefused as refusal:
+            refusals.append(str(refusal))
+    if no_wait:
+        for record in drains:
+            click.echo(_summary(record))
+    else:
+        with _progress.bar(f"Draining {some(targets, 3)}") as show:
+            drains = _wait(control, drains, show)
+    refusals += [
+        f"{record.node} was uncordoned before it was empty"
+        for record in drains
+        if record.state in ("alive", "cordoned")
+    ]
+    if refusals:
+        raise DrainRefused("; ".join(refusals))
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@with_cluster
+def cordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+    """Stop new grants on nodes, leaving what runs there."""
+    for name in _select(control, names, selectors):
+        state = control.cordon(name).state
+        click.echo(f"{name} is {_in_words(state)}" + (", and will be cordoned if it returns" if state in GONE else ""))
+
+
+@click.command()
+@_nodes_argument
+@_selector_option
+@with_cluster
+def uncordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+    """Undo a cordon or a drain."""
+    for name in _select(control, names, selectors):
+        click.echo(f"{name} is {_in_words(control.uncordon(name).state)}")
+
+
+def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> list[str]:
+    """Checks every name first, so that a typo in the last does not leave the job half done."""
+    if not names and not selectors:
+        raise click.UsageError("Name a node, or pick some with --selector.")
+    wanted = check_selectors(read_selectors("--selector", selectors))
+    chosen = [node.name for node in control.nodes(names)] if names else []
+    if wanted:
+        matching = [
+            n.name for n in control.nodes() if n.state not in GONE and not unmatched(wanted, tuple(n.labels.items()))
+        ]
+        if not matching:
+            raise NotFound(f"no node matches {' '.join(selectors)}; `leaselet nodes` shows their labels")
+        chosen += matching
+    return list(dict.fromkeys(chosen))
+
+
+def _preview(control: Control, names: list[str], deadline_s: float | None, reason: str) -> None:
+    moves = control.preview_drain(names)
+    if not moves:
+        click.echo(f"Nothing runs on {some(names)}.")
+        return
+    rows = [
+        [
+            move.id,
+            move.user,
+            format_amounts({n: a for n, a in move.resources.items() if a}),
+            some(move.sources),
+            some(move.targets) or "nowhere",
+            move.note,
+        ]
+        for move in moves
+    ]
+    print_table(["ID", "USER", "RESOURCES", "FROM", "TO", "NOTE"], rows)
+    stranded = sum(not move.targets for move in moves)
+    click.echo(f"{len(moves) - stranded} would have room elsewhere, and {stranded} would not. Nothing was changed.")
+    if reason == DrainReason.IDLE:
+        click.echo("An idle drain would be refused.")
+    elif deadline_s is None:
+        click.echo("With no --deadline, running commands and calls finish where they are.")
+
+
+def _wait(control: Control, drains: list[DrainRecord], show: _progress.Show) -> list[DrainRecord]:
+    """Lines go by `print`, as `click.echo` would go round the bar and garble it."""
+    shown: dict[str, object] = {}
+    has_bar = _progress.is_shown()
+    look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S / 4
+    try:
+        for drains in control.follow(drains):  # noqa: B020
+            is_time = time.monotonic() >= look_at
+            if has_bar:
+                _show_leases_gone(control, drains, show)
+            for record in drains:
+                if record.state != "draining":
+                    if shown.get(record.node) != record.state:
+                        shown[record.node] = record.state
+                        print(_summary(record), flush=True)
+                elif is_time and (held := control.leases(record.node)):
+                    look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S
+                    if shown.get(record.node) != (holders := some(f"{lease.id} ({lease.user})" for lease in held)):
+                        shown[record.node] = holders
+                        left = "" if record.seconds_left is None else f", {format_duration(record.seconds_left)} left"
+                        print(printable(f"{record.node} is still held by {holders}{left}"), file=sys.stderr)
+                    for actor in control.actors():
+                        if actor.node == record.node and actor.reason and shown.get(actor.id) != actor.reason:
+                            shown[actor.id] = actor.reason
+                            print(printable(f"{actor.name or actor.id}: {actor.reason}"), file=sys.stderr)
+    except KeyboardInterrupt:
+        print("\nThe drain goes on; `leaselet uncordon` undoes it.", file=sys.stderr)
+        raise
+    return drains
+
+
+def _show_leases_gone(control: Control, drains: list[DrainRecord], show: _progress.Show) -> None:
+    if draining := [record for record in drains if record.state == "draining"]:
+        nodes = control.nodes(record.node for record in draining)
+        held = int(sum(node.total["slots"] - node.free["slots"] for node in nodes if node.state == "draining"))
+        total = max(held, sum(record.revoked for record in drains))
+        left_s = max((record.seconds_left for record in draining if record.seconds_left is not None), default=None)
+        show(total - held, total, "leases" if left_s is None else f"leases, {format_duration(left_s)} left")
+
+
+def _summary(record: DrainRecord) -> str:
+    counts = f"{record.requeued} requeued, {record.revoked} revoked, {record.killed} killed"
+    return f"{record.node} is {_in_words(record.state)}: {counts}"
+
+
+def _in_words(state: str) -> str:
+    return "gone (left)" if state == "left" else state

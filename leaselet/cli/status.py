@@ -1,0 +1,148 @@
+"""Commands that look: status, nodes, leases, actors and why."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import click
+
+from lease_core.messages import StopActor
+from lease_core.model.nodes import GONE
+from lease_core.model.resources import BUILT_IN
+from lease_core.names import check_name, some
+from lease_core.quantities import format_duration
+from leaselet.cli import completion as completing
+from leaselet.cli.common import json_option, with_cluster
+from leaselet.cli.tables import format_amounts, format_use, print_json, print_table
+
+if TYPE_CHECKING:
+    from leaselet._connection.api_client import Control
+    from leaselet._records import NodeRecord
+
+
+@click.command()
+@json_option
+@with_cluster
+def status(control: Control, as_json: bool) -> None:
+    """Sum up the cluster: nodes, use, and what waits."""
+    all_nodes, all_leases = control.nodes(), control.leases()
+    total: Counter[str] = Counter()
+    free: Counter[str] = Counter()
+    for node in all_nodes:
+        if node.state not in GONE:
+            total.update(node.total)
+            free.update(node.free)
+    node_states, lease_states = Counter(n.state for n in all_nodes), Counter(lease.state for lease in all_leases)
+    if as_json:
+        summary = {
+            "address": control.address,
+            "nodes": node_states,
+            "leases": lease_states,
+            "total": total,
+            "free": free,
+        }
+        click.echo(json.dumps(summary, indent=2))
+        return
+    uses = [f"{use} {name}" for name in total if name != "slots" and (use := format_use(name, total, free))]
+    click.echo(f"Cluster  {control.address}")
+    click.echo(f"Nodes    {_counts(node_states)}")
+    click.echo(f"In use   {', '.join(uses) or 'nothing'}")
+    click.echo(f"Leases   {_counts(lease_states)}")
+    if oldest := next((lease for lease in all_leases if lease.state == "queued"), None):
+        click.echo(f"The oldest request has waited {format_duration(oldest.age)}: see `leaselet why {oldest.id}`.")
+
+
+@click.command()
+@json_option
+@with_cluster
+def nodes(control: Control, as_json: bool) -> None:
+    """List the nodes, with what is used of each."""
+    records = control.nodes()
+    if as_json:
+        print_json(records)
+    elif records:
+        headings = ["NAME", "STATE", "CPUS", "GPUS", "MEMORY", "SLOTS", "RESOURCES", "ADDRESS", "LABELS", "DRAIN"]
+        headings.append("HELD FOR")
+        print_table(headings, [_node_row(node) for node in records])
+    else:
+        click.echo("No node has joined. Start one with `leaselet agent`.")
+
+
+@click.command()
+@json_option
+@with_cluster
+def leases(control: Control, as_json: bool) -> None:
+    """List the live leases and waiting requests."""
+    records = control.leases()
+    if as_json:
+        print_json(records)
+        return
+    rows = [
+        [
+            lease.id,
+            lease.state,
+            lease.node or "",
+            lease.queue,
+            lease.user,
+            lease.owner,
+            format_amounts({name: amount for name, amount in lease.resources.items() if amount}),
+            ",".join(lease.gpu_ids),
+            format_duration(lease.age),
+        ]
+        for lease in records
+    ]
+    if rows:
+        print_table(["ID", "STATE", "NODE", "QUEUE", "USER", "OWNER", "RESOURCES", "GPUS", "AGE"], rows)
+    else:
+        click.echo("No leases.")
+
+
+@click.command()
+@click.option("--stop", "doomed", metavar="ACTOR", help="First stop the one with this name or id.")
+@json_option
+@with_cluster
+def actors(control: Control, doomed: str | None, as_json: bool) -> None:
+    """List the live actors."""
+    from leaselet._records import read_actor
+
+    if doomed is not None:
+        control.ask(StopActor(control.actors(check_name("--stop", doomed))[0].id))
+    records = list(map(read_actor, control.actors()))
+    rows = [
+        [a.id, a.name or "", a.class_name, a.user, a.state, a.node or "", str(a.moves), str(a.restarts), a.reason]
+        for a in records
+    ]
+    if as_json:
+        print_json(records)
+    elif rows:
+        print_table(["ID", "NAME", "CLASS", "USER", "STATE", "NODE", "MOVES", "RESTARTS", "REASON"], rows)
+    else:
+        click.echo("No actors.")
+
+
+@click.command()
+@click.argument("name", metavar="ID", shell_complete=completing.anything)
+@with_cluster
+def why(control: Control, name: str) -> None:
+    """Say why a job or a request waits, or what anything else that has a name is doing."""
+    click.echo(control.why(name))
+
+
+def _node_row(node: NodeRecord) -> list[str]:
+    def use(name: str) -> str:
+        return "" if node.state in GONE else format_use(name, node.total, node.free)
+
+    custom = ",".join(f"{name}={use(name)}" for name in node.total if name not in BUILT_IN and use(name))
+    labels = ",".join(f"{key}={value}" for key, value in node.labels.items())
+    drain = ""
+    if node.drain:
+        left_s = node.drain.seconds_left if node.state == "draining" else None
+        notes = [node.drain.reason, "" if left_s is None else f"{format_duration(left_s)} left", node.drain.message]
+        drain = ", ".join(filter(None, notes))
+    return [node.name, node.state, *map(use, BUILT_IN), custom, node.address, labels, drain, some(node.held_for)]
+
+
+def _counts(states: Counter[str]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in states.most_common()) or "none"

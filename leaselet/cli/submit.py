@@ -1,0 +1,134 @@
+"""Commands that start a job: run and submit."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from lease_core.model.jobs import EXIT_SIGNAL, EXIT_TIME_LIMIT, Layout
+from lease_core.model.leases import Strategy
+from lease_core.names import printable
+from leaselet.cli import completion as completing
+from leaselet.cli.common import ExitsAsItsJob, read_numbers, read_pairs, read_selectors, with_cluster
+from leaselet.cli.jobs import exit_code_of
+
+if TYPE_CHECKING:
+    from lease_core.blobs.content import Content
+    from lease_core.rpc.gen import leaselet_v1_pb2 as pb
+    from leaselet._connection.api_client import Control
+
+_OF_THE_JOB = ("name", "nodes", "ranks", "min_ranks", "layout", "array", "after", "signal")
+# The command's own flags need no `--` before them.
+_SETTINGS = {"allow_interspersed_args": False}
+_OPTIONS = [
+    click.argument("command", nargs=-1, required=True, metavar="-- COMMAND [ARGUMENT]..."),
+    click.option("--name", help="[default: the program's]"),
+    click.option("--cpus", type=float, help="For each rank. [default: 1]"),
+    click.option("--gpus", type=float, help="For each rank: whole devices, or a fraction of one."),
+    click.option("--memory", metavar="SIZE", help="For each rank, such as 4GiB. It is killed above that."),
+    click.option("--resource", "--resources", "resources", metavar="NAME=AMOUNT", multiple=True, help="A custom one."),
+    click.option("-N", "--nodes", type=int, help="A gang on exactly this many nodes; one rank on each, or --ranks."),
+    click.option("-n", "--ranks", type=int, help="A gang of this many processes in all."),
+    click.option("--min-ranks", type=int, help="Start with this few, if there is no room for all."),
+    click.option("--layout", type=click.Choice([layout.value for layout in Layout]), help="[default: pack]"),
+    click.option("-l", "--label", "--labels", "labels", metavar="KEY=SELECTOR", multiple=True, help="Such as zone=a."),
+    click.option("--strategy", type=click.Choice([strategy.value for strategy in Strategy]), help="[default: hybrid]"),
+    click.option("--node", shell_complete=completing.nodes, help="Only this node."),
+    click.option("--prefer-node", shell_complete=completing.nodes, help="This node, if it has room."),
+    click.option("-q", "--queue", shell_complete=completing.queues, help="[default: default]"),
+    click.option("--priority", type=int, help="Within the queue, higher goes first. [default: 0]"),
+    click.option(
+        "--preemptible/--no-preemptible",
+        default=None,
+        help="May be revoked for a share or a priority; or only by a drain. [default: for a guarantee]",
+    ),
+    click.option("--best-effort", is_flag=True, default=None, help="Use only idle room, and give it up first."),
+    click.option(
+        "--after",
+        shell_complete=completing.jobs,
+        metavar="JOB",
+        multiple=True,
+        help="Wait for it to succeed; else this is cancelled.",
+    ),
+    click.option("--time-limit", metavar="DURATION", help="For each attempt, such as 1h30m."),
+    click.option("--signal", metavar="NAME", help="What tells the command to save and exit. [default: TERM]"),
+    click.option("--grace", metavar="DURATION", help="From that signal to the kill. [default: 30s]"),
+    click.option("--retries", type=int, help="How often it runs again after its node is lost. [default: 3]"),
+    click.option("--rerun/--no-rerun", default=None, help="Whether it may ever start twice. [default: it may]"),
+    click.option("--fenced", is_flag=True, default=None, help="Never two attempts at once."),
+    click.option(
+        "--infeasible-after",
+        metavar="DURATION",
+        help="Fail after this long if the cluster could never fit it. [default: 10s for run, never for submit]",
+    ),
+    click.option("-e", "--env", metavar="NAME=VALUE", multiple=True, help="Beside your own environment."),
+    click.option("--cwd", metavar="DIRECTORY", help="On the node. [default: the current one]"),
+    click.option(
+        "--workdir", metavar="DIRECTORY", help="Upload this folder, less what git ignores, and run in a copy."
+    ),
+]
+
+
+def _job_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command(cls=ExitsAsItsJob, context_settings=_SETTINGS)
+@_job_options
+@click.option("--pty", is_flag=True, help="Give it a terminal, as for a shell. It is never run again.")
+@click.option("--array", hidden=True)
+@with_cluster
+def run(control: Control, pty: bool, **given: Any) -> None:
+    """Run a command on the cluster, attached to this terminal.
+
+    It exits as the command did: 128 + N for a signal, 124 for a time limit, 125 for Leaselet's own failure.
+    Ctrl-C is passed on, and a second one kills.
+    """
+    from leaselet.cli.attach import Attachment, Interrupted
+
+    request = _request(control, given, attached=True, terminal=pty)
+    try:
+        record = Attachment(control, pty).run(request)
+    except Interrupted as interrupted:
+        raise click.exceptions.Exit(interrupted.args[0]) from None
+    code = exit_code_of(record)
+    is_own_doing = record.exit_code is not None and record.state == "failed" and max(request.ranks, request.nodes) < 2
+    is_plain = code not in range(EXIT_SIGNAL, 256) or code - EXIT_SIGNAL in (signal.SIGINT, signal.SIGPIPE)
+    if code and not (is_own_doing and is_plain and code != EXIT_TIME_LIMIT):
+        click.echo(printable(f"leaselet: {record.id} {record.state}: {record.reason}."), err=True)
+    raise click.exceptions.Exit(code)
+
+
+@click.command(context_settings=_SETTINGS)
+@_job_options
+@click.option("--array", metavar="RANGES", help="Once for each index, such as 0-99; with %10, ten at a time.")
+@with_cluster
+def submit(control: Control, **given: Any) -> None:
+    """Queue a command as a job, and print its id. The job outlives this terminal, its node and the head."""
+    record = control.submit_job(_request(control, given))
+    click.echo(record.id)
+    if record.state == "cancelled" or record.reason.startswith("it cannot run yet"):
+        click.echo(printable(f"leaselet: {record.id} is {record.state}: {record.reason}."), err=True)
+
+
+def _request(
+    control: Control, given: dict[str, Any], attached: bool = False, terminal: bool = False
+) -> pb.SubmitJobRequest:
+    from leaselet._connection.blob_upload import Transfers
+    from leaselet._specs.job import job_request
+
+    def upload(content: Content) -> None:
+        Transfers(control.security).store(control.heads(), content)
+
+    options = {name: value for name, value in given.items() if value not in (None, ())}
+    options["resources"] = read_numbers("--resource", given["resources"])
+    options["labels"] = read_selectors("--label", given["labels"])
+    options["env"] = read_pairs("--env", given["env"], strips=False)
+    options["after"] = [name for names in given["after"] for name in names.split(",")]
+    of_the_job = {name: options.pop(name) for name in _OF_THE_JOB if name in options}
+    return job_request(options.pop("command"), options, upload, **of_the_job, attached=attached, terminal=terminal)

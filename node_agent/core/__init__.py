@@ -1,0 +1,1 @@
+"""The agent's state machine. Free of I/O."""

@@ -1,0 +1,306 @@
+"""Sees each command on the node through: its preparation, its start, its signal, and the report of its end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.effects import Effect, Link, Send, log
+from lease_core.model.jobs import EXIT_SIGNAL, Command
+from lease_core.model.leases import EndCause, Instant, LeaseRequest, LeaseState, RevokeCause
+from lease_core.model.services import Probe, signal_lead_s
+from lease_core.quantities import format_duration
+from local_mgr.effects import FetchInputs, KillCommand, LeaseEnded
+from local_mgr.lease import Lease
+from local_mgr.manager import LocalLeaseManager
+from node_agent.core.command_variables import variables_for
+from node_agent.core.report_buffer import Spool
+
+# For a head that is slow to store the last exit codes of a node that has a deadline.
+_LAST_WORDS_S = 2.0
+# Behind an item that proves to take longer, the rest go back to the head.
+_FOLLOW_WITHIN_S = 0.1
+
+
+class FindPorts(Effect, frozen=True):
+    """Answered by `on_ports_found`."""
+
+    attempt: str
+    preferred: int = 0
+
+
+class RunCommand(Effect, frozen=True):
+    """Answered by `on_command_exited`, once its whole process tree is gone."""
+
+    request: LeaseRequest
+    command: Command
+    variables: dict[str, str]
+    # Of the client that is attached to it, if any.
+    link: Link
+    rank: int
+    has_peers: bool
+    # To be answered by `on_probed`, at each change.
+    probe: Probe | None = None
+
+
+class SignalCommand(Effect, frozen=True):
+    lease_id: str
+    name: str
+
+
+@dataclass(slots=True, eq=False)
+class _Run:
+    lease: Lease
+    order: m.Launch
+    rank: int
+    # Set at the commit.
+    variables: dict[str, str] | None = None
+    committed_at: Instant = 0.0
+    started_at: Instant | None = None
+    # Set once it has had its signal, with why.
+    signalled_for: EndCause | None = None
+    stop_at: Instant | None = None
+    code: int | None = None
+    ran_s: float = 0.0
+    followers: tuple[m.Follower, ...] = ()
+    is_followed: bool = False
+    has_inputs: bool = False
+    is_fetching: bool = False
+    # For a service's process: whether it is ready, what the head has been told, and when a deadline has it signalled.
+    is_ready: bool = False
+    told: tuple[object, ...] = ()
+    signal_at: Instant | None = None
+    failure: str = ""
+
+
+class Foreman:
+    def __init__(self, local: LocalLeaseManager, head: Link, on_ended: Callable[[Lease, EndCause], None]) -> None:
+        self.spool = Spool()
+        self._local = local
+        self._head = head
+        self._on_ended = on_ended
+        self._runs: dict[str, _Run] = {}
+        # A client can attach before the head's order has arrived.
+        self._attached: dict[str, Link] = {}
+
+    def has_unreported(self, kill_at: Instant | None, now: Instant) -> bool:
+        """Whether the node should stay, as it would take exit codes or logs with it."""
+        return bool(self.spool) and (kill_at is None or now < kill_at + _LAST_WORDS_S)
+
+    # From the head
+
+    def on_launch(self, order: m.Launch, admits: bool, now: Instant) -> list[Effect]:
+        ids = order.lease_ids()
+        if any(map(self._local.ledger.get, ids)):
+            return []
+        if not admits or self._local.ledger.free.times(order.request.shape.demand) < order.count:
+            for lease_id in ids:
+                self.spool.add_exit(m.Exited(lease_id, EndCause.WITHDRAWN))
+            self._withdraw(order.followers)
+            return []
+        for rank, lease_id in enumerate(ids, order.first_rank):
+            lease = self._local.prepare(replace(order.request, id=lease_id), now)
+            self._runs[lease_id] = _Run(lease, order, rank, followers=order.followers)
+        if not order.world_size and not order.probe:
+            return self._commit([self._runs[ids[0]]], m.Commit("", "", ()), now)
+        return [
+            Send(self._head, m.Prepared(order.request.id))
+            if order.first_rank
+            else FindPorts(order.request.id, order.port)
+        ]
+
+    def on_ports_found(self, attempt: str, ports: tuple[int, ...]) -> list[Effect]:
+        return [Send(self._head, m.Prepared(attempt, ports))] if m.rank_id(attempt, 0) in self._runs else []
+
+    def on_commit(self, commit: m.Commit, now: Instant) -> list[Effect]:
+        runs = [run for run in self._runs.values() if run.order.request.id == commit.attempt and run.variables is None]
+        return self._commit(runs, commit, now)
+
+    def on_stop(self, order: m.Stop, now: Instant) -> list[Effect]:
+        run = self._runs.get(order.lease_id)
+        if run is None:
+            for leader in self._runs.values():
+                if any(m.rank_id(follower.attempt, 0) == order.lease_id for follower in leader.followers):
+                    self._drop_followers(leader)
+            return []
+        self._drop_followers(run)
+        if run.started_at is None:
+            return self._local.end(run.lease, EndCause.WITHDRAWN, now)
+        return self._signal(run, EndCause.RETURNED, now + order.deadline_s) + self._check(run, now)
+
+    def on_requeued(self, lease: Lease) -> None:
+        """The head has kept the job, and queues it again on hearing of this."""
+        del self._runs[lease.id]
+        self.spool.add_exit(m.Exited(lease.id, EndCause.WITHDRAWN))
+
+    def drop_all_followers(self) -> None:
+        for run in self._runs.values():
+            self._drop_followers(run)
+
+    # From attached clients
+
+    def on_attach(self, link: Link, lease_id: str, now: Instant) -> list[Effect]:
+        self._attached.setdefault(lease_id, link)
+        return self._check(run, now) if (run := self._runs.get(lease_id)) else []
+
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        if link == self._head:
+            self.drop_all_followers()
+            for run in self._runs.values():
+                run.told = ()
+            # The next head would not know whether the others had been told to start.
+            doomed = [(run, EndCause.WITHDRAWN) for run in self._runs.values() if run.variables is None]
+        else:
+            ids = [lease_id for lease_id, attached in self._attached.items() if attached == link]
+            for lease_id in ids:
+                del self._attached[lease_id]
+            runs = filter(None, map(self._runs.get, ids))
+            doomed = [(run, EndCause.EXPIRED) for run in runs if run.order.command.is_attached]
+        return [effect for run, cause in doomed for effect in self._local.end(run.lease, cause, now)]
+
+    # From the node itself
+
+    def on_exited(self, lease_id: str, code: int | None, cause: EndCause, detail: str, now: Instant) -> list[Effect]:
+        run = self._runs[lease_id]
+        run.code, run.ran_s = code, now - (run.started_at or now)
+        if run.lease.revoked_for or run.lease.ending or cause is not EndCause.RETURNED:
+            self._drop_followers(run)
+        # A machine that is shutting down may signal its commands itself.
+        if run.lease.revoked_for is RevokeCause.PREEMPTION and (code or 0) > EXIT_SIGNAL:
+            run.signalled_for = run.signalled_for or EndCause.REVOKED
+        effects: list[Effect] = [self._local.on_command_exited(run.lease, cause, detail)]
+        if run.followers:
+            first, rest = run.followers[0], run.followers[1:]
+            run.followers, run.is_followed = (), True
+            request = replace(run.order.request, id=first.attempt)
+            order = replace(run.order, request=request, number=1, array_index=first.array_index, followers=rest)
+            effects += self.on_launch(order, True, now)
+        return effects
+
+    def on_fetched(self, lease_id: str, failure: m.Refused | None, now: Instant) -> list[Effect]:
+        run = self._runs[lease_id]
+        run.has_inputs, run.committed_at = failure is None, now
+        if failure is None:
+            return self._check(run, now)
+        run.failure = f"could not get its workdir or inputs: {failure.message}"
+        return self._local.end(run.lease, EndCause.RETURNED, now)
+
+    def on_probed(self, lease_id: str, is_ready: bool) -> None:
+        if run := self._runs.get(lease_id):
+            run.is_ready = is_ready
+
+    def tell_head(self, now: Instant) -> list[Effect]:
+        """What has changed about services' processes; after a new link, all of it."""
+        effects: list[Effect] = []
+        for run in self._runs.values():
+            lease = run.lease
+            if (
+                run.order.probe
+                and run.started_at is not None
+                and run.told != (state := (run.is_ready, lease.revoked_for, lease.kill_at))
+            ):
+                run.told = state
+                effects.append(Send(self._head, m.Readiness(lease.id, run.is_ready)))
+                if lease.revoked_for:
+                    left_s = None if lease.kill_at is None else max(0.0, lease.kill_at - now)
+                    effects.append(Send(self._head, m.Revoked(lease.id, lease.revoked_for, left_s)))
+        return effects
+
+    def advance(self, now: Instant) -> list[Effect]:
+        return [effect for run in list(self._runs.values()) for effect in self._check(run, now)]
+
+    def translate(self, effect: KillCommand | LeaseEnded) -> list[Effect]:
+        if isinstance(effect, KillCommand):
+            if self._runs[effect.lease_id].started_at is not None:
+                return [effect]
+            effect = self._local.on_command_exited(self._runs[effect.lease_id].lease, EndCause.WITHDRAWN, "")
+        run = self._runs.pop(effect.lease.id)
+        cause, detail = effect.cause, effect.detail
+        if run.failure:
+            cause, detail = EndCause.RETURNED, run.failure
+        elif run.started_at is None and cause is not EndCause.EXPIRED:
+            cause = EndCause.WITHDRAWN
+        elif run.signalled_for is EndCause.TIME_LIMIT:
+            limit = format_duration(run.order.request.time_limit_s or 0)
+            cause, detail = EndCause.TIME_LIMIT, f"ran past its time_limit of {limit}"
+        elif run.signalled_for is EndCause.REVOKED:
+            cause = EndCause.REVOKED
+        self._on_ended(run.lease, EndCause.KILLED if effect.cause is EndCause.KILLED else cause)
+        self._drop_followers(run)
+        self.spool.add_exit(m.Exited(run.lease.id, cause, run.code, detail, run.ran_s), is_urgent=not run.is_followed)
+        self._attached.pop(run.lease.id, None)
+        return [log("lease ended", lease=run.lease.id, cause=cause.value, code=run.code)]
+
+    def _drop_followers(self, run: _Run) -> None:
+        self._withdraw(run.followers)
+        run.followers = ()
+
+    def _withdraw(self, followers: tuple[m.Follower, ...]) -> None:
+        for follower in followers:
+            self.spool.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
+
+    def _commit(self, runs: list[_Run], commit: m.Commit, now: Instant) -> list[Effect]:
+        gpu_ids = list(dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease)))
+        effects: list[Effect] = []
+        for run in runs:
+            self._local.commit(run.lease, now)
+            run.committed_at = now
+            run.variables = variables_for(run.order, commit, run.rank, self._local.gpu_ids(run.lease), gpu_ids)
+            effects += [log("lease granted", lease=run.lease.id, job=run.order.job_id), *self._check(run, now)]
+        return effects
+
+    def _check(self, run: _Run, now: Instant) -> list[Effect]:
+        lease, request = run.lease, run.order.request
+        if lease.ending or run.variables is None:
+            return []
+        if run.started_at is None:
+            return self._start(run, run.variables, now)
+        if run.followers and now > run.started_at + _FOLLOW_WITHIN_S:
+            self._drop_followers(run)
+        if run.stop_at is not None and now >= run.stop_at:
+            return self._local.end(lease, EndCause.RETURNED, now)
+        if run.signalled_for:
+            return []
+        if run.order.probe:
+            return self._check_member(run, now)
+        if lease.revoked_for and lease.kill_at is not None and now >= lease.kill_at - request.account.grace_s:
+            notice = m.Revoked(lease.id, lease.revoked_for, max(0.0, lease.kill_at - now))
+            return [Send(self._head, notice), *self._signal(run, EndCause.REVOKED, None)]
+        if request.time_limit_s and now >= run.started_at + request.time_limit_s:
+            return self._signal(run, EndCause.TIME_LIMIT, now + request.account.grace_s)
+        return []
+
+    def _check_member(self, run: _Run, now: Instant) -> list[Effect]:
+        """The head stops it once it is replaced. This is for a head that is down, or has run out of time."""
+        if (kill_at := run.lease.kill_at) is None:
+            run.signal_at = None
+            return []
+        signal_at = kill_at - signal_lead_s(run.order.request.account.grace_s, max(0.0, kill_at - now))
+        run.signal_at = signal_at if run.signal_at is None else min(signal_at, run.signal_at)
+        return self._signal(run, EndCause.REVOKED, None) if now >= run.signal_at else []
+
+    def _start(self, run: _Run, variables: dict[str, str], now: Instant) -> list[Effect]:
+        lease, command = run.lease, run.order.command
+        link = self._attached.get(lease.id, "") if command.is_attached else ""
+        if lease.state is not LeaseState.RUNNING:
+            return self._local.end(lease, EndCause.WITHDRAWN, now)
+        if lease.request.inputs and not run.has_inputs:
+            was_fetching, run.is_fetching = run.is_fetching, True
+            return [] if was_fetching else [FetchInputs(lease.id, lease.request.inputs)]
+        if command.is_attached and not link:
+            is_overdue = now >= run.committed_at + limits.LEASE_TTL_S
+            return self._local.end(lease, EndCause.EXPIRED, now) if is_overdue else []
+        probe = run.order.probe
+        run.started_at, run.is_ready = now, not (probe and probe.checks)
+        order = RunCommand(lease.request, command, variables, link, run.rank, run.order.world_size > 1, probe)
+        return [Send(link, m.Claimed(lease.id)), order] if link else [order]
+
+    def _signal(self, run: _Run, cause: EndCause, stop_at: Instant | None) -> list[Effect]:
+        if stop_at is not None and (run.stop_at is None or stop_at < run.stop_at):
+            run.stop_at = stop_at
+        if run.signalled_for or run.lease.ending:
+            return []
+        run.signalled_for = cause
+        return [SignalCommand(run.lease.id, run.order.command.signal)]

@@ -1,0 +1,180 @@
+"""Where the local manager meets its callers: who waits for each lease, and who owns it."""
+
+from collections.abc import Callable
+
+from lease_core import messages as m
+from lease_core.effects import Effect, Link, Send, log
+from lease_core.errors import ErrorCode
+from lease_core.model.leases import UNGRANTED, EndCause, Instant, LeaseKind, RevokeCause
+from lease_core.model.nodes import NodeSpec
+from lease_core.request_reply import Asker
+from local_mgr.effects import LeaseBounced, LeaseEnded, LeaseGranted
+from local_mgr.lease import Lease
+from local_mgr.manager import LocalLeaseManager
+
+
+class LeaseCounter:
+    """Its methods give the local manager's effects as they are; `translate` turns those into replies."""
+
+    def __init__(self, spec: NodeSpec, local: LocalLeaseManager, on_ended: Callable[[Lease, EndCause], None]) -> None:
+        self._spec = spec
+        self._local = local
+        self._on_ended = on_ended
+        # The cluster managers that have forwarded each lease here, and still want it.
+        self._senders: dict[str, dict[Link, None]] = {}
+        self._returners: dict[str, list[Asker]] = {}
+        # The executors that have had workers on each link.
+        self._holders: dict[Link, dict[str, None]] = {}
+        # Those that wait for their workers to exit.
+        self._retiring: dict[tuple[Link, str], None] = {}
+
+    def knows(self, lease_id: str) -> bool:
+        return self._local.ledger.get(lease_id) is not None or lease_id in self._local.tombstones
+
+    # From cluster managers
+
+    def on_forward(self, link: Link, message: m.Forward, admits: bool, now: Instant) -> list[Effect]:
+        request = message.request
+        lease = self._local.ledger.get(request.id)
+        if request.id in self._local.tombstones or (lease and (lease.is_command or (lease.ending and lease.claimed))):
+            return [Send(link, m.Failed(request.id, ErrorCode.CANCELLED, f"lease {request.id} has ended"))]
+        if lease and not lease.ending:
+            self._senders[lease.id][link] = None
+            return [] if lease.state in UNGRANTED else [Send(link, self._grant_of(lease))]
+        if lease or not admits or not self._local.can_admit(request):
+            return [Send(link, m.Rejected(request.id))]
+        self._senders[request.id] = {link: None}
+        return self._local.admit(request, now - message.age_s, now)
+
+    def on_withdraw(self, link: Link, message: m.Withdraw, now: Instant) -> list[Effect]:
+        lease = self._local.ledger.get(message.lease_id)
+        if lease is None or lease.is_command:
+            if message.final:
+                self._local.tombstones.put(message.lease_id, EndCause.RETURNED)
+            return []
+        senders = self._senders[lease.id]
+        senders.pop(link, None)
+        if message.final:
+            return self._local.end(lease, EndCause.RETURNED, now)
+        return [] if senders or lease.claimed else self._local.end(lease, EndCause.WITHDRAWN, now)
+
+    def hand_back(self, lease: Lease) -> list[Effect]:
+        """Returns an ungranted lease to the cluster managers that sent it. Its client hears nothing."""
+        return [Send(link, m.Rejected(lease.id)) for link in self._senders.pop(lease.id)]
+
+    def on_fetch_failed(self, lease_id: str, failure: m.Refused) -> list[Effect]:
+        """Its room was never the trouble, so another node would most likely do no better."""
+        cancelled, _ = self._local.cancel_leases_without_reply(lambda lease: lease.id == lease_id)
+        failed = m.Failed(lease_id, failure.code, failure.message)
+        return [Send(link, failed) for lease in cancelled for link in self._senders.pop(lease.id)]
+
+    # From owners
+
+    def on_claim(self, link: Link, message: m.Claim, now: Instant) -> list[Effect]:
+        lease = self._local.granted(message.lease_id)
+        if lease is None or lease.link or lease.is_command:
+            return [Send(link, m.Ended(message.lease_id, EndCause.EXPIRED))]
+        if holder := lease.request.account.holder:
+            self._holders.setdefault(link, {})[holder] = None
+        notices: list[Effect] = [Send(link, notice)] if (notice := self._notice_of(lease, now)) else []
+        return [*self._local.claim(lease, link, message.env), Send(link, m.Claimed(lease.id)), *notices]
+
+    def on_renew(self, lease_id: str, now: Instant) -> m.Message:
+        lease = self._local.granted(lease_id)
+        if lease is None or lease.is_command:
+            return m.no_such_lease(lease_id)
+        self._local.renew(lease, now)
+        return m.Renewed(lease.request.ttl_s, self._notice_of(lease, now))
+
+    def on_return(self, lease_id: str, asker: Asker | None, now: Instant) -> list[Effect]:
+        """An owner on a call stream needs no asker: each lease claimed there gets one Ended."""
+        lease = self._local.ledger.get(lease_id)
+        if lease is None:
+            return [asker.answer(m.Done())] if asker else []
+        if lease.is_command:
+            refusal = m.Refused(ErrorCode.INVALID, f"lease {lease_id} is a job's; cancel the job instead")
+            return [asker.answer(refusal)] if asker else []
+        if asker:
+            self._returners.setdefault(lease_id, []).append(asker)
+        return self._local.end(lease, EndCause.RETURNED, now)
+
+    def on_pause(self, link: Link, message: m.Pause | m.Wake) -> list[Effect]:
+        lease = self._local.granted(message.lease_id)
+        if lease is None or lease.link != link or lease.request.kind is not LeaseKind.MEMBER:
+            return []
+        self._local.waking.pop(lease, None)
+        if isinstance(message, m.Pause):
+            return self._local.pause(lease)
+        if message.is_wanted and lease.is_paused:
+            self._local.waking[lease] = None
+        return []
+
+    def on_retire(self, link: Link, holder: str) -> list[Effect]:
+        self._holders.get(link, {}).pop(holder, None)
+        self._retiring[link, holder] = None
+        return self._local.retire_workers(holder) + self.answer_retires()
+
+    def answer_retires(self) -> list[Effect]:
+        done = [(link, holder) for link, holder in self._retiring if not self._local.is_retiring(holder)]
+        for key in done:
+            del self._retiring[key]
+        return [Send(link, m.Retired(holder)) for link, holder in done]
+
+    def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
+        effects: list[Effect] = []
+        for lease in self._local.ledger:
+            if lease.link == link:
+                effects += self._local.end(lease, EndCause.EXPIRED, now)
+            elif lease.state in UNGRANTED and link in self._senders.get(lease.id, ()):
+                # A granted one stays, as its grant may have got through.
+                effects += self.on_withdraw(link, m.Withdraw(lease.id, final=False), now)
+        for holder in self._holders.pop(link, {}):
+            effects += self._local.retire_workers(holder)
+        return effects
+
+    # To owners
+
+    def revoke(self, lease: Lease, cause: RevokeCause, kill_at: Instant | None, now: Instant) -> list[Effect]:
+        effects = self._local.revoke(lease, cause, kill_at, now)
+        notice = self._notice_of(lease, now)
+        return [Send(lease.link, notice), *effects] if lease.link and notice else effects
+
+    def translate(self, effect: Effect) -> list[Effect]:
+        match effect:
+            case LeaseGranted(lease=lease):
+                grant = self._grant_of(lease)
+                note = log("lease granted", lease=lease.id, worker=lease.worker, owner=lease.request.account.owner)
+                return [*(Send(link, grant) for link in self._senders[lease.id]), note]
+            case LeaseBounced(lease=lease):
+                return self.hand_back(lease)
+            case LeaseEnded():
+                return self._report_end(effect)
+            case _:
+                return [effect]
+
+    def _report_end(self, ended: LeaseEnded) -> list[Effect]:
+        lease = ended.lease
+        self._on_ended(lease, ended.cause)
+        effects: list[Effect] = [asker.answer(m.Done()) for asker in self._returners.pop(lease.id, ())]
+        senders = self._senders.pop(lease.id)
+        if lease.link:
+            effects.append(Send(lease.link, m.Ended(lease.id, ended.cause, ended.detail, ended.last_started)))
+        elif not lease.was_granted:
+            # Its senders still wait for their reply.
+            failure = m.Failed(lease.id, ErrorCode.CANCELLED, f"request {lease.id} was cancelled")
+            if ended.cause is EndCause.CRASHED:
+                text = f"node {self._spec.name} cannot start a worker: it {ended.detail}"
+                failure = m.Failed(lease.id, ErrorCode.WORKER_LOST, text)
+            effects += [Send(link, failure) for link in senders]
+        details = {"worker": ended.detail} if ended.cause is EndCause.CRASHED else {}
+        return [*effects, log("lease ended", lease=lease.id, cause=ended.cause.value, **details)]
+
+    def _grant_of(self, lease: Lease) -> m.Granted:
+        spec = self._spec
+        worker = f"{spec.incarnation}/{lease.worker}"
+        return m.Granted(lease.id, spec.name, spec.address, worker, self._local.gpu_ids(lease), lease.request.ttl_s)
+
+    def _notice_of(self, lease: Lease, now: Instant) -> m.Revoked | None:
+        if lease.revoked_for is None:
+            return None
+        return m.Revoked(lease.id, lease.revoked_for, None if lease.kill_at is None else max(0.0, lease.kill_at - now))

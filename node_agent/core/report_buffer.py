@@ -1,0 +1,84 @@
+"""Keeps commands' output and exit codes until the head has stored them."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from lease_core import limits
+from lease_core.messages import Exited, Logged, Report, weight_bytes
+from lease_core.model.leases import Instant
+
+# Output alone waits this long for company, as each report costs the head a write.
+_GATHER_S = 0.1
+_WINDOW_BYTES = 4 * limits.CHUNK_BYTES
+_PIECE_BYTES = 64 * limits.KIB
+
+
+@dataclass(slots=True)
+class _Backlog:
+    # Each with its offset, and whether it is from stderr.
+    pieces: deque[tuple[int, bool, bytearray]] = field(default_factory=deque)
+    printed_bytes: int = 0
+    exited: Exited | None = None
+
+
+class Spool:
+    """A command is never held up: past a log's bound, its oldest output goes, as it would at the head."""
+
+    def __init__(self) -> None:
+        self._backlogs: dict[str, _Backlog] = {}
+        self._due: dict[str, _Backlog] = {}
+        self.unstored: deque[Report] = deque()
+        self._reports_made = 0
+        self._gather_until: Instant = 0.0
+        self._is_urgent = False
+
+    def __bool__(self) -> bool:
+        return bool(self._due or self.unstored)
+
+    def exits(self) -> tuple[str, ...]:
+        sent = (exited.lease_id for report in self.unstored for exited in report.exited)
+        return *sent, *(lease_id for lease_id, backlog in self._due.items() if backlog.exited)
+
+    def add_output(self, lease_id: str, stderr: bool, payload: bytes) -> None:
+        backlog = self._due[lease_id] = self._backlogs.setdefault(lease_id, _Backlog())
+        pieces = backlog.pieces
+        if pieces and pieces[-1][1] == stderr and len(pieces[-1][2]) < _PIECE_BYTES:
+            pieces[-1][2].extend(payload)
+        else:
+            pieces.append((backlog.printed_bytes, stderr, bytearray(payload)))
+        backlog.printed_bytes += len(payload)
+        while len(pieces) > 1 and backlog.printed_bytes - pieces[0][0] + 100 * len(pieces) > limits.MAX_LOG_BYTES:
+            pieces.popleft()
+
+    def add_exit(self, exited: Exited, is_urgent: bool = True) -> None:
+        backlog = self._due[exited.lease_id] = self._backlogs.pop(exited.lease_id, _Backlog())
+        backlog.exited = exited
+        self._is_urgent |= is_urgent
+
+    def on_stored(self, number: int) -> None:
+        while self.unstored and self.unstored[0].number <= number:
+            self.unstored.popleft()
+
+    def take_report(self, now: Instant) -> Report | None:
+        is_early = now < self._gather_until and not self._is_urgent
+        if not self._due or is_early or sum(map(weight_bytes, self.unstored)) >= _WINDOW_BYTES:
+            return None
+        logged: list[Logged] = []
+        exited: list[Exited] = []
+        room_bytes = limits.CHUNK_BYTES
+        for lease_id, backlog in list(self._due.items()):
+            has_had_a_turn = room_bytes > 0
+            while backlog.pieces and room_bytes > 0:
+                offset, stderr, data = backlog.pieces.popleft()
+                logged.append(Logged(lease_id, offset, stderr, bytes(data)))
+                room_bytes -= len(data) + 64
+            if not backlog.pieces:
+                del self._due[lease_id]
+                exited += [backlog.exited] if backlog.exited else []
+            elif has_had_a_turn:
+                # To the back, so that a flood from one command does not hold up the others.
+                self._due[lease_id] = self._due.pop(lease_id)
+        self._is_urgent, self._gather_until = False, now if self._due else now + _GATHER_S
+        self._reports_made += 1
+        self.unstored.append(Report(self._reports_made, tuple(logged), tuple(exited)))
+        return self.unstored[-1]

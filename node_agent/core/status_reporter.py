@@ -1,0 +1,141 @@
+"""Tells the head, and the peers that have forwarded something, how the node stands."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from lease_core import limits
+from lease_core.effects import Effect, Link, Send
+from lease_core.messages import Status
+from lease_core.model.events import Ending
+from lease_core.model.leases import Instant, LeaseInfo
+from lease_core.model.nodes import DrainProgress, Mark, NodeLoad, NodeSpec, NodeState
+from local_mgr.lease import Lease
+from local_mgr.manager import LocalLeaseManager
+
+# While nothing waits for the node, the head needs its changes no sooner than this.
+_LAZY_S = 0.05
+
+
+class Reporter:
+    def __init__(self, spec: NodeSpec, local: LocalLeaseManager) -> None:
+        self._spec = spec
+        self._local = local
+        self.load = NodeLoad(0, NodeState.ALIVE, spec.total)
+        self._ledger_version = local.ledger.version
+        # Links that are owed a status, each with the forwarded requests to name in it.
+        self._owed: dict[Link, list[str]] = {}
+        # Launches that the head need not hear of at once, as it already counts them.
+        self._launched: list[str] = []
+        self._freed = local.ledger.freed
+        # Each of these gets its time at the end of the pass.
+        self._just_ended: list[tuple[Lease, str]] = []
+        self._ended: deque[tuple[Lease, str, Instant]] = deque(maxlen=limits.MAX_UNREPORTED_SPANS)
+        self._poll = 0
+        self._sent = self.load
+        self._sent_at: Instant = 0.0
+        self._stamp_at: Instant = 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.load is not self._sent
+
+    def refresh(self, state: NodeState, contended: bool) -> NodeLoad:
+        ledger, load = self._local.ledger, self.load
+        if ledger.version != self._ledger_version or state is not load.state or contended != load.contended:
+            self._ledger_version = ledger.version
+            self.load = NodeLoad(load.version + 1, state, ledger.unspoken_for(), contended)
+        return self.load
+
+    def owe(self, link: Link) -> list[str]:
+        return self._owed.setdefault(link, [])
+
+    def on_launch(self, lease_ids: list[str]) -> None:
+        self._launched += lease_ids
+
+    def on_ended(self, lease: Lease, outcome: str) -> None:
+        self._just_ended.append((lease, outcome))
+
+    def on_head_poll(self, head: Link, number: int) -> None:
+        self._poll = number
+        self.owe(head)
+
+    def take_settled(self, link: Link) -> list[str]:
+        return self._owed.pop(link, [])
+
+    def whole(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
+        """For a head that knows nothing of the node."""
+        self._local.ledger.take_changed()
+        self._poll, self._stamp_at, self._launched = 0, now, []
+        leases = tuple(self._info(lease, now) for lease in self._local.ledger)
+        return replace(self._to_head(mark, drain, now), leases=leases)
+
+    def report(self, head: Link, mark: Mark, drain: DrainProgress | None, now: Instant) -> list[Effect]:
+        """`head` is empty while there is no link to it."""
+        effects: list[Effect] = []
+        ledger = self._local.ledger
+        if self._just_ended:
+            self._ended += [(*ended, now) for ended in self._just_ended]
+            self._just_ended = []
+        if not head:
+            ledger.take_changed()
+        elif head in self._owed or self._is_due(now):
+            changed = [(lease_id, ledger.get(lease_id)) for lease_id in ledger.take_changed()]
+            status = replace(
+                self._to_head(mark, drain, now),
+                settled=(*self.take_settled(head), *self._launched),
+                leases=tuple(self._info(lease, now) for _, lease in changed if lease),
+                ended=tuple(lease_id for lease_id, lease in changed if lease is None),
+                endings=tuple(_ending(*ended, now) for ended in self._ended),
+            )
+            self._ended.clear()
+            self._launched = []
+            effects.append(Send(head, status))
+        for link, settled in self._owed.items():
+            effects.append(Send(link, Status(self._spec.name, self._spec.incarnation, self.load, tuple(settled))))
+        self._owed.clear()
+        return effects
+
+    def _is_due(self, now: Instant) -> bool:
+        if now >= self._stamp_at or self.load is self._sent:
+            return now >= self._stamp_at
+        is_awaited = (
+            self.load.contended and self._freed != self._local.ledger.freed and self.load.free != self._sent.free
+        )
+        return is_awaited or self.load.state is not self._sent.state or now >= self._sent_at + _LAZY_S
+
+    def _to_head(self, mark: Mark, drain: DrainProgress | None, now: Instant) -> Status:
+        self._sent, self._sent_at, self._freed = self.load, now, self._local.ledger.freed
+        stamp = now if now >= self._stamp_at else 0.0
+        if stamp:
+            # A little early, or a slow tick that just missed it would make it half a second late.
+            self._stamp_at = now + 0.95 * limits.HEARTBEAT_S
+        spec = self._spec
+        return Status(spec.name, spec.incarnation, self.load, mark=mark, drain=drain, poll=self._poll, stamp=stamp)
+
+    def _info(self, lease: Lease, now: Instant) -> LeaseInfo:
+        request = lease.request
+        return LeaseInfo(
+            id=lease.id,
+            state=lease.state,
+            node=self._spec.name,
+            account=request.account,
+            kind=request.kind,
+            shape=request.shape,
+            gpu_ids=self._local.gpu_ids(lease),
+            age_s=now - lease.since,
+            parent=request.parent,
+            is_blocked=lease.is_blocked,
+            is_paused=lease.is_paused,
+            revoked_s=_since(lease.revoked_at, now),
+        )
+
+
+def _ending(lease: Lease, outcome: str, at: Instant, now: Instant) -> Ending:
+    request, granted_at = lease.request, lease.since if lease.was_granted else at
+    ages_s = now - granted_at, _since(lease.revoked_at, now), now - at
+    return Ending(request.id, request.kind, request.account, request.shape.demand, outcome, *ages_s)
+
+
+def _since(at: Instant | None, now: Instant) -> float | None:
+    return None if at is None else now - at

@@ -1,0 +1,274 @@
+"""Carries out what the foreman decides about commands, and tells it what becomes of them."""
+
+import asyncio
+import contextlib
+import marshal
+import os
+import secrets
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from urllib.parse import quote
+
+from lease_core import libc, limits
+from lease_core import messages as m
+from lease_core.effects import Effect
+from lease_core.expiring_map import Recent
+from lease_core.model.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
+from lease_core.model.leases import EndCause
+from lease_core.server.send_queue import Outbox
+from node_agent.core.command_manager import RunCommand
+from node_agent.core.node_manager import Node
+from node_agent.objects.cache import Cache
+from node_agent.runtime import readiness_probe as probing
+from node_agent.runtime.command_stdio import Streams
+from node_agent.runtime.forkserver_client import Spawner, Tree
+from node_agent.runtime.limit_enforcer import Warden
+from node_agent.runtime.worker_runner import thread_limits
+from node_agent.worker import frames
+from node_agent.worker.frames import describe
+
+_MAX_IDLE_SHIMS = 16
+# Below the ports that Linux gives to outgoing connections, one of which could take it before rank 0 listens.
+_PORTS = range(20_000, 32_768)
+# These describe the node, so they come from the agent.
+_FROM_THE_AGENT = ("HOSTNAME", "CUDA_DEVICE_ORDER", "LEASELET_TLS", "LEASELET_TLS_CA")
+# The job's own environment wins over all but these, which say what its lease holds.
+_OF_THE_LEASE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PORT")
+
+
+@dataclass(slots=True, eq=False)
+class _Shim:
+    tree: Tree
+    orders: socket.socket
+    lease_id: str = ""
+    is_reusable: bool = True
+    idle_timer: asyncio.TimerHandle | None = None
+
+
+@dataclass(slots=True)
+class _Running:
+    shim: _Shim
+    streams: Streams
+    client: Outbox | None
+    was_killed: bool = False
+    prober: asyncio.Task[None] | None = None
+
+
+class Runner:
+    def __init__(
+        self,
+        node: Node,
+        spawner: Spawner,
+        warden: Warden,
+        cache: Cache,
+        token: str,
+        apply: Callable[[Iterable[Effect]], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._node = node
+        self._spawner = spawner
+        self._warden = warden
+        self._cache = cache
+        self._apply = apply
+        self._running: dict[str, _Running] = {}
+        self._idle: dict[_Shim, None] = {}
+        self._offered: Recent[int, None] = Recent(len(_PORTS) // 4)
+        # A client says how large its terminal is before there is a command.
+        self._sizes: Recent[str, m.Resize] = Recent(64)
+        own = {name: os.environ[name] for name in _FROM_THE_AGENT if name in os.environ}
+        self._own = own | {
+            "LEASELET_NODE": node.spec.name,
+            "LEASELET_ADDRESS": node.spec.address,
+            "LEASELET_TOKEN": token,
+        }
+
+    def start(self, order: RunCommand, client: Outbox | None) -> None:
+        try:
+            self._start(order, client)
+        except OSError as error:
+            detail = f"could not be set up: {error.strerror or error}"
+            self._loop.call_soon(self._report, order.request.id, None, EndCause.CRASHED, detail)
+        except Exception as error:
+            # Unlike a lack of descriptors or memory, this would only happen again.
+            detail = f"could not be started: {describe(error)}"
+            self._loop.call_soon(self._report, order.request.id, EXIT_OWN_FAILURE, EndCause.RETURNED, detail)
+
+    def signal(self, lease_id: str, name: str, kind: int = frames.WIND_UP) -> None:
+        if (running := self._running.get(lease_id)) and (number := getattr(signal, f"SIG{name}", 0)):
+            with contextlib.suppress(OSError):
+                running.shim.orders.send(bytes([kind, number]))
+
+    def kill(self, lease_id: str) -> None:
+        if running := self._running.get(lease_id):
+            running.was_killed, running.shim.is_reusable = True, False
+            running.shim.tree.kill()
+
+    def from_client(self, client: Outbox, message: m.Input | m.Signal | m.Resize) -> None:
+        running = self._running.get(message.lease_id)
+        if running is None and isinstance(message, m.Resize):
+            self._sizes.put(message.lease_id, message)
+        if running is None or running.client is not client:
+            return
+        if isinstance(message, m.Input):
+            running.streams.write(message.payload, lambda: client.put(m.InputTaken(message.lease_id)))
+        elif isinstance(message, m.Signal):
+            self.signal(message.lease_id, message.name, frames.FORWARD)
+        else:
+            running.streams.resize(message.rows, message.columns)
+
+    def find_ports(self, attempt: str, preferred: int) -> None:
+        ports = preferred if preferred and _is_free(preferred, after_use=True) else self._free_port(), self._free_port()
+        self._loop.call_soon(lambda: self._apply(self._node.on_ports_found(attempt, ports, time.monotonic())))
+
+    def _free_port(self) -> int:
+        for _ in range(100):
+            port = secrets.choice(_PORTS)
+            if port not in self._offered and _is_free(port):
+                break
+        self._offered.put(port, None)
+        return port
+
+    def _start(self, order: RunCommand, client: Outbox | None) -> None:
+        request, command = order.request, order.command
+        is_paused = False
+
+        def resume() -> None:
+            nonlocal is_paused
+            is_paused = False
+            streams.printed.resume()
+
+        def on_output(output: m.Output) -> None:
+            nonlocal is_paused
+            # What goes through a terminal can hold passwords.
+            if not command.has_terminal:
+                self._node.on_command_output(request.id, output.stderr, output.payload)
+            if client:
+                client.put(output)
+                if client.is_full and not client.is_closed and not is_paused:
+                    is_paused = True
+                    streams.printed.pause()
+                    client.when_room(resume)
+
+        with contextlib.ExitStack() as sent, contextlib.ExitStack() as on_failure:
+            streams = Streams(
+                bool(client) and not order.rank, command.has_terminal, order.has_peers or not client, on_output
+            )
+            on_failure.callback(streams.close)
+            for fd in streams.theirs:
+                sent.callback(os.close, fd)
+            if size := self._sizes.pop(request.id):
+                streams.resize(size.rows, size.columns)
+            # An environment can be larger than a datagram.
+            details = sent.enter_context(open(libc.memfd_create("leaselet-command"), "wb"))
+            cwd = bytes(self._scratch_of(request.id)) if command.workdir else command.cwd
+            archive = str(self._cache.folder.path / command.workdir) if command.workdir else ""
+            env = self._environment(order, cwd)
+            details.write(marshal.dumps((command.argv, env, cwd, archive, command.umask, command.has_terminal)))
+            details.flush()
+            shim = self._take_shim()
+            on_failure.callback(shim.tree.kill)
+            on_failure.callback(self._warden.verdict, request.id, request.id)
+            shim.is_reusable = not self._warden.watch_command(request, shim.tree)
+            socket.send_fds(shim.orders, [bytes([frames.RUN])], [details.fileno(), *streams.theirs])
+            on_failure.pop_all()
+        shim.lease_id = request.id
+        running = self._running[request.id] = _Running(shim, streams, client)
+        if order.probe and order.probe.checks:
+            host, port = self._node.spec.address.rsplit(":", 1)[0], int(order.variables["PORT"])
+            running.prober = asyncio.create_task(
+                probing.watch(order.probe, host, port, partial(self._on_probed, request.id))
+            )
+
+    def _on_probed(self, lease_id: str, is_ready: bool) -> None:
+        self._apply(self._node.on_probed(lease_id, is_ready, time.monotonic()))
+
+    def _scratch_of(self, lease_id: str) -> Path:
+        return self._cache.scratch(quote(lease_id, safe=""))
+
+    def _environment(self, order: RunCommand, cwd: bytes) -> dict[bytes, bytes]:
+        ours = (
+            thread_limits(order.request) | {"LEASELET_USER": order.request.account.user} | self._own | order.variables
+        )
+        fixed = {name: ours[name] for name in _OF_THE_LEASE if name in ours}
+        return _encoded(ours) | order.command.variables() | _encoded(fixed) | {b"PWD": cwd or b"/"}
+
+    def _take_shim(self) -> _Shim:
+        if self._idle:
+            shim = self._idle.popitem()[0]
+            assert shim.idle_timer
+            shim.idle_timer.cancel()
+            return shim
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours.setblocking(False)
+        shim = _Shim(self._spawner.spawn([theirs.detach()], lambda _: self._on_gone(shim)), ours)
+        self._loop.add_reader(ours.fileno(), self._read, shim)
+        return shim
+
+    def _read(self, shim: _Shim) -> None:
+        try:
+            fate = shim.orders.recv(8 * limits.KIB)
+        except BlockingIOError:
+            return
+        except OSError:
+            fate = b""
+        if not fate:
+            # Its tree will report once nothing is left below it.
+            self._loop.remove_reader(shim.orders.fileno())
+            self._idle.pop(shim, None)
+            return
+        code, detail, goes_on = marshal.loads(fate)
+        shim.is_reusable &= goes_on
+        if not shim.lease_id:
+            return
+        cause, detail = self._warden.verdict(shim.lease_id, shim.lease_id) or (EndCause.RETURNED, detail)
+        if shim.is_reusable and len(self._idle) < _MAX_IDLE_SHIMS:
+            self._idle[shim] = None
+            shim.idle_timer = self._loop.call_later(limits.WORKER_IDLE_S, self._retire, shim)
+        else:
+            shim.tree.kill()
+        self._finish(shim, code, cause, detail)
+
+    def _retire(self, shim: _Shim) -> None:
+        self._idle.pop(shim, None)
+        shim.tree.kill()
+
+    def _on_gone(self, shim: _Shim) -> None:
+        shim.is_reusable = False
+        self._read(shim)
+        self._idle.pop(shim, None)
+        self._loop.remove_reader(shim.orders.fileno())
+        shim.orders.close()
+        if shim.lease_id:
+            code = EXIT_SIGNAL + signal.SIGKILL if self._running[shim.lease_id].was_killed else None
+            cause, detail = self._warden.judge(shim.lease_id, shim.lease_id, shim.tree)
+            self._finish(shim, code, cause, "was killed" if code else detail)
+
+    def _finish(self, shim: _Shim, code: int | None, cause: EndCause, detail: str) -> None:
+        lease_id, shim.lease_id = shim.lease_id, ""
+        running = self._running.pop(lease_id)
+        running.streams.close()
+        if running.prober:
+            running.prober.cancel()
+        self._cache.clear_scratch(self._scratch_of(lease_id).name)
+        self._report(lease_id, code, cause, detail)
+
+    def _report(self, lease_id: str, code: int | None, cause: EndCause, detail: str) -> None:
+        self._apply(self._node.on_command_exited(lease_id, code, cause, detail, time.monotonic()))
+
+
+def _is_free(port: int, after_use: bool = False) -> bool:
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        # As servers do, so that the last one's closed connections do not count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, after_use)
+        probe.bind(("", port))
+        return True
+    return False
+
+
+def _encoded(variables: dict[str, str]) -> dict[bytes, bytes]:
+    return {name.encode(): os.fsencode(value) for name, value in variables.items()}

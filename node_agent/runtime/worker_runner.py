@@ -1,0 +1,225 @@
+"""Carries out what the local manager decides about workers, and tells it what becomes of them."""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from lease_core import limits
+from lease_core.effects import Effect
+from lease_core.messages import Refused
+from lease_core.model.leases import EndCause, LeaseKind, LeaseRequest
+from lease_core.model.resources import UNIT
+from lease_core.process_config import AgentLaunch
+from lease_core.server.send_queue import Outbox
+from lease_core.threads import THREAD_VARIABLES
+from local_mgr.effects import AttachWorker, StopWorker
+from node_agent.core.node_manager import Node
+from node_agent.objects.cache import Cache
+from node_agent.runtime.call_relay import Relay
+from node_agent.runtime.forkserver_client import Spawner, Tree
+from node_agent.runtime.limit_enforcer import Warden
+from node_agent.worker import shared_page as page
+from node_agent.worker.frames import Binding, describe
+
+_SPARE_S = 5.0
+
+
+def thread_limits(request: LeaseRequest) -> dict[str, str]:
+    return dict.fromkeys(THREAD_VARIABLES, str(max(1, math.floor(request.shape.demand.cpus / UNIT))))
+
+
+@dataclass(slots=True, eq=False)
+class _Process:
+    upcalls: socket.socket
+    # Empty while it is a spare, of which the local manager knows nothing.
+    worker: str = ""
+    is_ready: bool = False
+    tree: Tree = field(init=False)
+    relay: Relay = field(init=False)
+
+
+class Workers:
+    def __init__(
+        self, node: Node, spawner: Spawner, launch: AgentLaunch, cache: Cache, apply: Callable[[Iterable[Effect]], None]
+    ) -> None:
+        self._node = node
+        self._spawner = spawner
+        self._launch = launch
+        self._cache = cache
+        self._apply = apply
+        self._upcalls: dict[str, socket.socket] = {}
+        self.warden = Warden()
+        self._trees: dict[str, Tree] = {}
+        self.relays: dict[str, Relay] = {}
+        self.by_lease: dict[str, Relay] = {}
+        self._spare: _Process | None = None
+
+    def start(self, worker: str) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            process, self._spare = self._spare or self._spawn(), None
+        except Exception as error:
+            loop.call_soon(self._report_exit, worker, EndCause.CRASHED, f"could not be set up: {describe(error)}", 0)
+            return
+        process.worker = worker
+        self._trees[worker], self.relays[worker], self._upcalls[worker] = process.tree, process.relay, process.upcalls
+        loop.add_reader(process.upcalls.fileno(), self._on_upcall, worker)
+        if process.is_ready:
+            loop.call_soon(self._on_ready, process)
+
+    def stop(self, order: StopWorker) -> None:
+        if (tree := self._trees.get(order.worker)) is None:
+            return
+        left_s = min(limits.WORKER_EXIT_S, order.kill_at - time.monotonic())
+        if left_s > 0:
+            self.relays[order.worker].hang_up()
+            asyncio.get_running_loop().call_later(left_s, self._cut_exit_short, order.worker)
+        else:
+            tree.kill()
+
+    def _cut_exit_short(self, worker: str) -> None:
+        if tree := self._trees.get(worker):
+            what = "its exit handlers, threads or children had not ended in time"
+            self.relays[worker].tell_client(f"a worker on {self._node.spec.name} was killed, as {what}")
+            tree.kill()
+
+    def attach(self, order: AttachWorker, outbox: Outbox) -> None:
+        relay = self.relays[order.worker]
+        self.by_lease.pop(relay.lease_id, None)
+        self.by_lease[order.request.id] = relay
+        relay.attach(order.request.id, outbox, partial(self._bind, order))
+        if order.request.kind is LeaseKind.ACTOR:
+            # Not now, when it would slow this actor's own start.
+            relay.on_next_result = self._fork_spare
+
+    def _fork_spare(self) -> None:
+        """An actor leaves no warm worker behind, and actors tend to come in numbers."""
+        if self._spare is None:
+            # A failure will show when a lease needs a worker.
+            with contextlib.suppress(Exception):
+                self._spare = self._spawn()
+                asyncio.get_running_loop().call_later(_SPARE_S, self._drop_spare, self._spare)
+
+    def _drop_spare(self, process: _Process) -> None:
+        if self._spare is process:
+            self._spare = None
+            process.tree.kill()
+
+    def _bind(self, order: AttachWorker, base: int) -> Binding:
+        spec, request = self._node.spec, order.request
+        self.warden.watch(order.worker, request, self.relays[order.worker], self._trees[order.worker])
+        return Binding(
+            node=spec.name,
+            lease_id=request.id,
+            gpu_ids=list(order.gpu_ids),
+            base=base,
+            env=self._environment(order),
+            address=spec.address,
+            token=self._launch.token,
+            queue=request.account.queue,
+            blob_folder=str(self._cache.folder.path),
+            scratch=str(self._cache.scratch(order.worker)),
+            is_actor=request.kind is LeaseKind.ACTOR,
+        )
+
+    def on_fetched(self, worker: str, failure: Refused | None) -> None:
+        with contextlib.suppress(KeyError, OSError):
+            self._upcalls[worker].send(json.dumps(failure and [failure.code, failure.message]).encode())
+
+    def _on_upcall(self, worker: str) -> None:
+        try:
+            said = json.loads(self._upcalls[worker].recv(1024))
+        except BlockingIOError:
+            return
+        except (OSError, ValueError):
+            asyncio.get_running_loop().remove_reader(self._upcalls[worker].fileno())
+            return
+        lease_id, now = self.relays[worker].lease_id, time.monotonic()
+        match said:
+            case ["blocked", bool(is_blocked)]:
+                self._apply(self._node.on_blocked(lease_id, is_blocked, now))
+            case ["fetch", str(blob_id), bool(is_the_callers)]:
+                # Something else may have deleted its file.
+                if blob_id in self._cache.folder.sizes and not (self._cache.folder.path / blob_id).exists():
+                    self._cache.evict(blob_id)
+                if is_the_callers:
+                    self._cache.note_passing(blob_id)
+                self._apply(self._node.on_blob_needed(worker, lease_id, blob_id, is_the_callers, now))
+
+    def _environment(self, order: AttachWorker) -> dict[str, str]:
+        env = thread_limits(order.request)
+        if self._launch.private:
+            env = {name: value for name, value in env.items() if name not in os.environ}
+        else:
+            spec = self._node.spec
+            env |= {"LEASELET_NODE": spec.name, "LEASELET_ADDRESS": spec.address, "LEASELET_TOKEN": self._launch.token}
+            env["LEASELET_USER"] = order.request.account.user
+        env |= order.env
+        if order.gpu_ids or not self._launch.private:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(order.gpu_ids)
+        return env
+
+    def _on_ready(self, process: _Process) -> None:
+        process.is_ready = True
+        if process.worker:
+            self._apply(self._node.on_worker_started(process.worker, time.monotonic()))
+
+    def _on_halted(self, process: _Process, busy: bool, used: bool) -> None:
+        self._apply(self._node.on_calls_halted(process.worker, busy, used, time.monotonic()))
+
+    def _on_gone(self, process: _Process, tree: Tree) -> None:
+        worker, relay = process.worker, process.relay
+        asyncio.get_running_loop().remove_reader(process.upcalls.fileno())
+        process.upcalls.close()
+        if not worker:
+            self._drop_spare(process)
+            relay.close()
+            return
+        del self._trees[worker], self._upcalls[worker], self.relays[worker]
+        self._cache.clear_scratch(worker)
+        if self.by_lease.get(relay.lease_id) is relay:
+            del self.by_lease[relay.lease_id]
+        last_started = relay.close()
+        cause, detail = self.warden.judge(worker, relay.lease_id, tree)
+        detail = relay.crash_report.explain(detail) if cause is EndCause.CRASHED else detail
+        self._report_exit(worker, cause, detail, last_started)
+
+    def _spawn(self) -> _Process:
+        with ExitStack() as on_failure, ExitStack() as ours:
+
+            def pair(*fds: int) -> tuple[int, ...]:
+                ours.callback(os.close, fds[0])
+                on_failure.callback(os.close, fds[1])
+                return fds
+
+            data, their_data = pair(*(end.detach() for end in socket.socketpair()))
+            upcalls, their_upcalls = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            on_failure.enter_context(upcalls)
+            on_failure.callback(os.close, upcalls_fd := their_upcalls.detach())
+            ours.callback(os.close, shared := page.create())
+            on_failure.callback(os.close, their_shared := os.dup(shared))
+            (records, their_records), (stdout, their_stdout), (stderr, their_stderr) = (
+                pair(*os.pipe()) for _ in range(3)
+            )
+            mapped = page.Page(shared)
+            ours.pop_all()
+            process = _Process(upcalls)
+            on_ready, on_halted = partial(self._on_ready, process), partial(self._on_halted, process)
+            process.relay = Relay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
+            on_failure.callback(process.relay.close)
+            theirs = [their_data, their_shared, upcalls_fd, their_records, their_stdout, their_stderr]
+            process.tree = self._spawner.spawn(theirs, partial(self._on_gone, process))
+            on_failure.pop_all()
+        upcalls.setblocking(False)
+        return process
+
+    def _report_exit(self, worker: str, cause: EndCause, detail: str, last_started: int) -> None:
+        self._apply(self._node.on_worker_exited(worker, detail, last_started, cause, time.monotonic()))

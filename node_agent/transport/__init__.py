@@ -1,0 +1,1 @@
+"""The agent's end of its clients' links."""

@@ -1,0 +1,157 @@
+"""Links to clients. Each outlives a broken stream for a moment, so that the client can resume it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import psutil
+
+from lease_core import limits
+from lease_core import messages as m
+from lease_core.errors import ErrorCode
+from lease_core.messages.resend_buffer import Journal
+from lease_core.rpc import codec
+from lease_core.rpc.codec import Envelope
+from lease_core.server.driver import STREAM_ERRORS, TICK_S, Host, Write, read_messages
+from node_agent.transport.unix_socket import Shortcuts
+
+# An agent that has stood still this long has been given up on, and its clients' calls run elsewhere.
+_FROZEN_S = limits.RESUME_S + 4
+
+
+_NO_CLIENTS_S = 1.0
+
+
+class _Client:
+    def __init__(self, host: Host) -> None:
+        self.link, self.outbox = host.open_link()
+        self.journal = Journal()
+        # Ends the stream that it is on, if it is on one.
+        self.ended: asyncio.Future[None] | None = None
+        self.resume_by = 0.0
+        # Known for a client on this machine, whose death need not be waited out.
+        self.pid = 0
+
+
+class ClientLinks:
+    def __init__(self, host: Host, machine: str) -> None:
+        self.shortcuts = Shortcuts()
+        self._host = host
+        self._machine = machine
+        self._clients: dict[str, _Client] = {}
+        self._detached: set[_Client] = set()
+
+    async def serve(self, hello: m.Hello, incoming: AsyncIterator[Envelope], write: Write) -> None:
+        client = self._clients.get(hello.session)
+        if client is None and hello.resumes:
+            await _write_all(write, [m.Refused(ErrorCode.UNAVAILABLE, "the link has expired")])
+            return
+        if client is None:
+            client = self._clients[hello.session] = _Client(self._host)
+            client.outbox.when_ended(lambda: self._forget(hello.session))
+            self._host.receive(client.link, hello)
+        if client.ended and not client.ended.done():
+            client.ended.set_result(None)
+        ended = client.ended = asyncio.get_running_loop().create_future()
+        self._detached.discard(client)
+        try:
+            await self._run_stream(client, ended, hello, incoming, write)
+        finally:
+            if client.ended is ended and not client.outbox.is_closed:
+                client.ended, client.resume_by = None, time.monotonic() + limits.RESUME_S
+                self._detached.add(client)
+
+    async def expire(self) -> None:
+        last_at = thawed_at = -float("inf")
+        while True:
+            now = time.monotonic()
+            if now - last_at > _FROZEN_S and last_at > 0:
+                thawed_at = now
+            last_at = now
+            for client in list(self._detached):
+                if now >= client.resume_by or now < thawed_at + limits.RESUME_S or _has_died(client.pid):
+                    self._host.close_link(client.link, client.outbox)
+            await asyncio.sleep(TICK_S if self._clients else _NO_CLIENTS_S)
+
+    def _forget(self, session: str) -> None:
+        client = self._clients.pop(session)
+        self._detached.discard(client)
+        if client.ended and not client.ended.done():
+            client.ended.set_result(None)
+
+    async def _run_stream(
+        self,
+        client: _Client,
+        ended: asyncio.Future[None],
+        hello: m.Hello,
+        incoming: AsyncIterator[Envelope],
+        write: Write,
+    ) -> None:
+        # The client's first message shows which way it has chosen, and so which way to write.
+        chosen: asyncio.Future[Write] = asyncio.get_running_loop().create_future()
+
+        def end() -> None:
+            if not ended.done():
+                ended.set_result(None)
+
+        def deliver(messages: list[m.Message], reply: Write, pid: int = 0) -> None:
+            if not chosen.done():
+                client.pid = pid
+                chosen.set_result(reply)
+            for message in messages:
+                if ended.done():
+                    return
+                self._receive(client, message)
+
+        async def read() -> None:
+            async for envelope in incoming:
+                deliver(read_messages(envelope), write)
+
+        async def send(opening: list[m.Message]) -> None:
+            await _write_all(write, opening)
+            reply = await chosen
+            await _write_all(reply, client.journal.replay(hello.received))
+            while messages := await client.outbox.take():
+                client.journal.on_sent(messages)
+                await _write_all(reply, messages)
+
+        with contextlib.ExitStack() as stack:
+            opening: list[m.Message] = [m.Resumed(client.journal.received)]
+            if hello.machine == self._machine:
+                opening.append(stack.enter_context(self.shortcuts.offer(deliver, end)))
+            tasks = [asyncio.create_task(_until_broken(job)) for job in (read, lambda: send(opening))]
+            stack.callback(end)
+            for task in tasks:
+                stack.callback(task.cancel)
+            done, _ = await asyncio.wait([ended, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            for finished in done:
+                finished.result()
+
+    def _receive(self, client: _Client, message: m.Message) -> None:
+        if type(message) is m.Ack:
+            client.journal.on_ack(message.received)
+            return
+        if ack := client.journal.on_received(message):
+            client.outbox.put(ack)
+        self._host.receive(client.link, message)
+
+
+async def _until_broken(job: Callable[[], Awaitable[None]]) -> None:
+    with contextlib.suppress(*STREAM_ERRORS):
+        await job()
+
+
+async def _write_all(write: Write, messages: list[m.Message]) -> None:
+    for envelope in codec.envelopes(messages):
+        await write(envelope)
+
+
+def _has_died(pid: int) -> bool:
+    try:
+        return bool(pid) and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        # Unless /proc merely hides other users' processes.
+        return not psutil.pid_exists(pid)
+    except psutil.Error:
+        return False
