@@ -11,7 +11,7 @@ from lease_core.effects import Effect, Link
 from lease_core.messages import Message, ReadLogs
 from lease_core.model.jobs import LogChunk
 from lease_core.model.nodes import Mark, NodeSpec, NodeState
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 
 _Row = TypeVar("_Row")
 
@@ -89,7 +89,7 @@ class SaveLog(Effect, frozen=True):
 class AnswerWhenSaved(Effect, frozen=True):
     """Sent once every save before it is durable. If one fails, the asker gets a refusal instead."""
 
-    asker: Asker
+    reply_handle: ReplyHandle
     message: Message
     # An order to give the head along with the refusal.
     undo: Message | None = None
@@ -105,7 +105,7 @@ class SendWhenSaved(Effect, frozen=True):
 class AnswerWithLogs(Effect, frozen=True):
     """Read after every save before it."""
 
-    asker: Asker
+    reply_handle: ReplyHandle
     question: ReadLogs
     has_ended: bool
 

@@ -8,7 +8,7 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
-class Recent(Generic[_K, _V]):
+class ExpiringMap(Generic[_K, _V]):
     """Two generations, of which the older is dropped whole: entries then need no time or links of their own."""
 
     def __init__(self, most: int) -> None:

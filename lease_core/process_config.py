@@ -11,7 +11,7 @@ _VARIABLE = "_LEASELET_LAUNCH"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class ProcessConfig:
     token: str = field(repr=False)
     # Gets one line of JSON once the process serves, or has failed to: {"address": …} or {"error": …}.
     ready_fd: int | None = None
@@ -36,7 +36,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadLaunch(Launch):
+class HeadConfig(ProcessConfig):
     listen: str
     # Where the dashboard and the metrics are served. None: on loopback, at the usual port if that is to be had.
     dashboard: str | None = None
@@ -51,7 +51,7 @@ class HeadLaunch(Launch):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AgentLaunch(Launch):
+class AgentConfig(ProcessConfig):
     """What is None is detected. CPUs and custom resources are in 10,000ths."""
 
     # One address, or several with commas.

@@ -7,7 +7,7 @@ from lease_core.messages import Answer, Ask, Message
 
 
 @dataclass(frozen=True, slots=True)
-class Asker:
+class ReplyHandle:
     link: Link
     number: int
 
@@ -15,22 +15,22 @@ class Asker:
         return Send(self.link, Answer(self.number, message))
 
 
-class AskRelay:
+class RequestProxy:
     """Passes asks on, and brings their answers back."""
 
     def __init__(self) -> None:
-        self._open: dict[Link, dict[int, tuple[Asker, Message]]] = {}
+        self._open: dict[Link, dict[int, tuple[ReplyHandle, Message]]] = {}
         self._passed = 0
 
-    def pass_on(self, asker: Asker, message: Message, link: Link) -> Send:
+    def pass_on(self, reply_handle: ReplyHandle, message: Message, link: Link) -> Send:
         self._passed += 1
-        self._open.setdefault(link, {})[self._passed] = asker, message
+        self._open.setdefault(link, {})[self._passed] = reply_handle, message
         return Send(link, Ask(self._passed, message))
 
-    def on_answer(self, link: Link, answer: Answer) -> tuple[Asker, Message] | None:
+    def on_answer(self, link: Link, answer: Answer) -> tuple[ReplyHandle, Message] | None:
         """Who asked, and what."""
         return self._open.get(link, {}).pop(answer.number, None)
 
-    def on_link_closed(self, link: Link) -> list[tuple[Asker, Message]]:
+    def on_link_closed(self, link: Link) -> list[tuple[ReplyHandle, Message]]:
         """The asks that will now get no answer from there."""
         return list(self._open.pop(link, {}).values())

@@ -29,14 +29,14 @@ from lease_core.quantities import check_count
 from leaselet._calls.arguments import Arguments, by_value, is_future
 from leaselet._calls.nested_wait import NestedFuture, new_future
 from leaselet._calls.submitter import failed
-from leaselet._connection.api_client import Control
+from leaselet._connection.api_client import ApiClient
 from leaselet._connection.session import Session
 from leaselet._connection.session_lookup import session_for
 from leaselet._dispatch.actor_caller import ActorCaller
 from leaselet._dispatch.calls import Call, Cost
-from leaselet._dispatch.in_flight import Knowledge
+from leaselet._dispatch.in_flight import SentDefinitions
 from leaselet._ref import Ref, store, with_inner
-from leaselet._specs import inputs as _inputs
+from leaselet._specs import inputs
 from leaselet._specs.options import check_options
 
 # A method needs no definition sent, and is not batched by its length.
@@ -51,12 +51,12 @@ class _Channel:
         """`known` are the globals of this process's `__main__` that the actor has, if it was made here."""
         self.session = session
         name = f"{session.id}.{secrets.token_hex(4)}"
-        self._caller = ActorCaller(session.router, name, actor_id, label, known is not None, owns)
+        self._caller = ActorCaller(session.client_state, name, actor_id, label, known is not None, owns)
         self._known = known or ()
         self._arguments = Arguments(session, self._caller, self._pack)
         self._label = label
-        session.post(partial(session.router.adopt, self._caller))
-        session.post(partial(session.router.head_line.watch, self._caller))
+        session.post(partial(session.client_state.adopt, self._caller))
+        session.post(partial(session.client_state.head_session.watch, self._caller))
 
     def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         caller, future = self._caller, new_future()
@@ -158,14 +158,14 @@ def id_of(actor: ActorHandle | str) -> str:
     return actor._leaselet[0] if isinstance(actor, ActorHandle) else check_name("actor", actor)
 
 
-def find(session: Session, control: Control, name: str) -> ActorHandle:
+def find(session: Session, control: ApiClient, name: str) -> ActorHandle:
     (info,) = control.actors(check_name("name", name))
     return ActorHandle(info.id, _label(info.id, info.name, info.class_name), info.methods, session.cluster, session)
 
 
 def create(
     session: Session,
-    control: Control,
+    control: ApiClient,
     kind: type,
     args: Iterable[Any],
     kwargs: Mapping[str, Any] | None,
@@ -180,7 +180,7 @@ def create(
     if "retries" in given:
         raise TypeError("an actor takes restarts, not retries")
     name, restarts = "" if name is None else check_name("name", name), check_count("restarts", restarts, most=2**62)
-    options = _inputs.ship(
+    options = inputs.ship(
         session, check_options({"infeasible_after": None, **given} if name else given, LeaseKind.ACTOR)
     )
     args = [value.result() if is_future(value) else value for value in args]
@@ -192,7 +192,9 @@ def create(
         named = {key: by_value(value) for key, value in kwargs.items()}
         bundle, arguments = catalog.pack(catalog.bundle(kind), tuple(map(by_value, args)), named)
     references += [value for value in (*args, *kwargs.values()) if isinstance(value, Ref)]
-    news = Knowledge().news([prelude, bundle] if prelude else [bundle], _inputs.setup_for(session, options, prelude))
+    news = SentDefinitions().news(
+        [prelude, bundle] if prelude else [bundle], inputs.setup_for(session, options, prelude)
+    )
     recipe = of_pickle([pickle.dumps((news, bundle.id, arguments), PROTOCOL)], [])
     actor_id = f"actor-{secrets.token_hex(6)}"
     request = replace(options.request_for(session, ""), id=actor_id)
@@ -209,7 +211,7 @@ def create(
     return ActorHandle(actor_id, label, methods, session.cluster, session)
 
 
-def _register(session: Session, control: Control, spec: ActorSpec, recipe: Content) -> None:
+def _register(session: Session, control: ApiClient, spec: ActorSpec, recipe: Content) -> None:
     if recipe.id == session.last_recipe:
         # Actors of one kind come in numbers, so the head most likely has it still.
         with contextlib.suppress(NotFound):

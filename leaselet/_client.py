@@ -13,8 +13,8 @@ from lease_core.model.leases import LeaseKind
 from lease_core.quantities import parse_duration
 from leaselet import _actor, _ref, _service
 from leaselet._actor import ActorHandle
-from leaselet._connection import discovery as _home
-from leaselet._connection.api_client import Control
+from leaselet._connection import discovery
+from leaselet._connection.api_client import ApiClient
 from leaselet._connection.session import Session
 from leaselet._elastic import ElasticPool
 from leaselet._executor import Executor, executor_on
@@ -50,13 +50,13 @@ class Client:
     """Safe to share between threads. Once connected, its work waits out a failure rather than fails."""
 
     def __init__(self, address: str | Sequence[str] | None = None, token: str | None = None) -> None:
-        address, token = _home.find_cluster(address, token)
+        address, token = discovery.find_cluster(address, token)
         self.address: str = address
         self._session = Session(address, token)
         self._session.client = weakref.ref(self)
         # A drain of the agent that was dialled works even with the head down.
-        self._control = Control(
-            [*self._session.router.heads, *address.split(",")], self._session.security, limits.TAKEOVER_S
+        self._control = ApiClient(
+            [*self._session.client_state.heads, *address.split(",")], self._session.security, limits.TAKEOVER_S
         )
         weakref.finalize(self, self._session.close_soon).atexit = False
 
@@ -155,7 +155,7 @@ class Client:
         request = job_request(
             command,
             options,
-            partial(self._session.transfers.store, self._session.router.heads),
+            partial(self._session.transfers.store, self._session.client_state.heads),
             name=name,
             nodes=nodes,
             ranks=ranks,
@@ -177,7 +177,7 @@ class Client:
 
     def apply(self, spec: Source) -> Service:
         """Makes a service from a TOML file or the same as a dict, or rolls it to that. Returns once it is stored."""
-        read = read_service(spec, partial(self._session.transfers.store, self._session.router.heads))
+        read = read_service(spec, partial(self._session.transfers.store, self._session.client_state.heads))
         self._control.ask(ApplyService(read))
         return Service(self._control, read.name)
 

@@ -21,11 +21,11 @@ from lease_core.quantities import check_count, check_number, parse_duration
 from leaselet._calls.arguments import is_future
 from leaselet._calls.nested_wait import blocked, new_future
 from leaselet._calls.submitter import Submitter, setup_error
-from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import at_exit
 from leaselet._connection.session import Session
-from leaselet._dispatch import elastic_leases as elastic
+from leaselet._dispatch import elastic_leases
 from leaselet._dispatch.calls import Call
-from leaselet._dispatch.executor_leases import PoolSettings
+from leaselet._dispatch.executor_leases import LeaseSettings
 from leaselet._specs.inputs import ship
 from leaselet._specs.options import check_options
 
@@ -69,16 +69,20 @@ class ElasticPool:
         #: For `Client.why`.
         self.id: str = f"pool-{session.id}.{next(_numbers)}"
         request = replace(options.request_for(session, self.id), id=self.id)
-        settings = PoolSettings(request, options.env, retries=options.retries, rerun=options.rerun)
+        settings = LeaseSettings(request, options.env, retries=options.retries, rerun=options.rerun)
         self._kind, self._session, self._client = kind, session, session.client()
         self._lock, self._is_closed, self._closed = threading.RLock(), False, threading.Event()
         report = PoolReport(self.id, request, remaining, least, most)
-        pool = self._pool = elastic.ElasticPool(session.router, settings, report, hold_s, setup_error, self._on_closed)
+        pool = self._pool = elastic_leases.ElasticLeases(
+            session.client_state, settings, report, hold_s, setup_error, self._on_closed
+        )
         self._submitter = Submitter(session, pool, options, (member.make, (kind, *args)))
-        pool.hooks = elastic.Hooks(*(self._prepare(name, (), {}) for name in ("", *["suspend", "resume"] * suspends)))
-        session.post(partial(session.router.adopt, pool))
-        session.post(partial(session.router.head_line.report, pool))
-        _at_exit.register(_at_exit.Stage.FINISH_WORK, self.close)
+        pool.hooks = elastic_leases.Hooks(
+            *(self._prepare(name, (), {}) for name in ("", *["suspend", "resume"] * suspends))
+        )
+        session.post(partial(session.client_state.adopt, pool))
+        session.post(partial(session.client_state.head_session.report, pool))
+        at_exit.register(at_exit.ExitPhase.FINISH_WORK, self.close)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Runs the method on any free member."""
@@ -98,7 +102,7 @@ class ElasticPool:
         future.set_running_or_notify_cancel()
         with self._lock:
             self._check_open()
-            self._pool.inbox.append(elastic.Broadcast(method, call, partial(_gather, future)))
+            self._pool.inbox.append(elastic_leases.Broadcast(method, call, partial(_gather, future)))
         self._session.wake(self._pool)
         return future
 
@@ -115,7 +119,7 @@ class ElasticPool:
     def members(self) -> list[PoolMemberRecord]:
         return [
             PoolMemberRecord(
-                lease_id=id, node=one.lane.grant.node, gpu_ids=one.lane.grant.gpu_ids, state=one.state.value
+                lease_id=id, node=one.lease.grant.node, gpu_ids=one.lease.grant.gpu_ids, state=one.state.value
             )
             for id, one in self._pool.members.copy().items()
         ]
@@ -125,7 +129,7 @@ class ElasticPool:
         with self._lock:
             self._is_closed = True
         self._post(lambda: self._pool.shut_down(False, time.monotonic()))
-        if not self._session.settler.is_current_thread:
+        if not self._session.completions.is_current_thread:
             with blocked():
                 self._closed.wait()
 
@@ -142,10 +146,10 @@ class ElasticPool:
 
     def _post(self, command: Callable[[], None]) -> None:
         self._session.post(command)
-        self._session.post(partial(self._session.router.wake, self._pool))
+        self._session.post(partial(self._session.client_state.wake, self._pool))
 
     def _on_closed(self) -> None:
-        _at_exit.unregister(self.close)
+        at_exit.unregister(self.close)
         self._client = None
         self._closed.set()
 
@@ -175,7 +179,7 @@ def _gather(whole: Future[list[Any]], parts: list[Future[Any]]) -> None:
     def on_done(_: object) -> None:
         left[0] -= 1
         if left[0] <= 0:
-            reached = [part for part in parts if not isinstance(part.exception(), elastic.MemberLost)]
+            reached = [part for part in parts if not isinstance(part.exception(), elastic_leases.MemberLost)]
             error = next((error for part in reached if (error := part.exception()) is not None), None)
             whole.set_result([part.result() for part in reached]) if error is None else whole.set_exception(error)
 

@@ -22,16 +22,15 @@ from msgspec.structs import replace
 from lease_core.errors import LeaseRevoked, WorkerLost
 from lease_core.model.leases import LeaseKind
 from lease_core.quantities import check_count
-from leaselet._calls import mapping as _mapping
+from leaselet._calls import mapping
 from leaselet._calls.capacity import capacity
 from leaselet._calls.fast_future import box_result
 from leaselet._calls.nested_wait import blocked
 from leaselet._calls.submitter import Initializer, Submitter, failed, setup_error
-from leaselet._connection import at_exit as _at_exit
-from leaselet._connection import discovery as _home
+from leaselet._connection import at_exit, discovery
 from leaselet._connection.session import Session
 from leaselet._dispatch.calls import Call
-from leaselet._dispatch.executor_leases import Pool, PoolSettings
+from leaselet._dispatch.executor_leases import ExecutorLeases, LeaseSettings
 from leaselet._local_processes import private_cluster
 from leaselet._specs.inputs import ship
 from leaselet._specs.options import ExecutorOptions, Options, check_options
@@ -48,17 +47,17 @@ _numbers = itertools.count(1)
 class _Core:
     """All of an executor but its handle, so that work goes on after the handle is dropped."""
 
-    def __init__(self, session: Session, settings: PoolSettings, owned: ExitStack) -> None:
+    def __init__(self, session: Session, settings: LeaseSettings, owned: ExitStack) -> None:
         self.session = session
-        self.pool = Pool(session.router, settings, setup_error, self._on_closed)
+        self.pool = ExecutorLeases(session.client_state, settings, setup_error, self._on_closed)
         # Keeps a call from slipping in behind the shutdown. Reentrant, for finalisers.
         self.lock = threading.RLock()
         self.is_shut_down = False
         self._owned = owned
         self._pid = os.getpid()
         self._closed = threading.Event()
-        session.post(partial(session.router.adopt, self.pool))
-        _at_exit.register(_at_exit.Stage.FINISH_WORK, self.shut_down)
+        session.post(partial(session.client_state.adopt, self.pool))
+        at_exit.register(at_exit.ExitPhase.FINISH_WORK, self.shut_down)
 
     def shut_down(self, wait: bool = True, cancel_futures: bool = False) -> None:
         if os.getpid() != self._pid:
@@ -66,10 +65,10 @@ class _Core:
         with self.lock:
             self.is_shut_down = True
         if cancel_futures:
-            for call in self.pool.feeder.pending.copy():
+            for call in self.pool.batcher.pending.copy():
                 call.future.cancel()
         self._post(lambda: self.pool.shut_down(cancel_futures, time.monotonic()))
-        if wait and not self.session.settler.is_current_thread:
+        if wait and not self.session.completions.is_current_thread:
             with blocked():
                 self._closed.wait()
 
@@ -80,7 +79,7 @@ class _Core:
     def _post(self, command: Callable[[], None]) -> None:
         def run() -> None:
             command()
-            self.session.router.wake(self.pool)
+            self.session.client_state.wake(self.pool)
 
         self.session.post(run)
 
@@ -88,7 +87,7 @@ class _Core:
         try:
             self._owned.close()
         finally:
-            _at_exit.unregister(self.shut_down)
+            at_exit.unregister(self.shut_down)
             self._closed.set()
 
 
@@ -123,7 +122,7 @@ class Executor(concurrent.futures.Executor):
                 checked = replace(checked, request=replace(checked.request, infeasible_after_s=0.0))
                 agent.on_exit = partial(session.fail, partial(WorkerLost, "the executor's own cluster has died"))
             else:
-                session = Session(*_home.find_cluster(None, None))
+                session = Session(*discovery.find_cluster(None, None))
             owned.callback(session.close)
             self._start(session, owned, checked, max_workers, initializer, initargs, max_tasks_per_child)
 
@@ -141,7 +140,7 @@ class Executor(concurrent.futures.Executor):
         options = ship(session, options)
         request = options.request_for(session, f"{session.id}.{next(_numbers)}")
         idle_timeout_s = _LONG_IDLE_TIMEOUT_S if initializer or request.shape.demand.gpus else _IDLE_TIMEOUT_S
-        settings = PoolSettings(
+        settings = LeaseSettings(
             # A worker's count of calls, like its fence, is kept only as long as its lease.
             request=replace(request, reuse_worker=max_tasks_per_child is None and not request.shape.fenced),
             env=options.env,
@@ -191,7 +190,7 @@ class Executor(concurrent.futures.Executor):
         until = None if timeout is None else time.monotonic() + timeout
         finished: SimpleQueue[Future[Any]] | None = None if ordered else SimpleQueue()
         calls = self._map_calls(fn, iterables, chunksize, buffersize, finished.put if finished else None, progress)
-        return _mapping.results(calls, finished, until, return_exceptions)
+        return mapping.results(calls, finished, until, return_exceptions)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more calls, and gives the leases back once those submitted have ended."""
@@ -215,7 +214,7 @@ class Executor(concurrent.futures.Executor):
         buffersize: int | None,
         on_done: Callable[[Future[Any]], object] | None,
         progress: bool,
-    ) -> _mapping.MapCalls:
+    ) -> mapping.MapCalls:
         if not callable(fn):
             raise TypeError(f"map needs a function, not {fn!r}")
         check_count("chunksize", chunksize, least=1)
@@ -224,9 +223,9 @@ class Executor(concurrent.futures.Executor):
         if self._has_time_limit:
             # Each item has the limit to itself, and one that exceeds it must not take a chunk's results with it.
             chunksize, buffersize = 1, buffersize and buffersize * chunksize
-        return _mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done, progress)
+        return mapping.MapCalls(self._submitter_for, fn, iterables, chunksize, buffersize, on_done, progress)
 
-    def _submitter_for(self, function: Callable[..., Any]) -> _mapping.Submit:
+    def _submitter_for(self, function: Callable[..., Any]) -> mapping.Submit:
         """Pickles the function once for all of a map's items."""
         try:
             bundle, cost = self._submitter.describe(function)

@@ -10,7 +10,7 @@ from lease_core.errors import ClusterUnavailable
 from lease_core.model.jobs import ENDED, LogChunk
 from lease_core.quantities import check_count, format_size, parse_duration
 from leaselet._calls.nested_wait import blocked
-from leaselet._connection.api_client import Control
+from leaselet._connection.api_client import ApiClient
 from leaselet._records import JobRecord
 
 _T = TypeVar("_T")
@@ -22,7 +22,7 @@ _FOLLOW_EVERY_S = 0.2
 class Job:
     """Comes from `Client.submit_job` or `Client.job`. The job itself goes on without it."""
 
-    def __init__(self, control: Control, job_id: str) -> None:
+    def __init__(self, control: ApiClient, job_id: str) -> None:
         self.id: str = job_id
         self._control = control
 
@@ -59,7 +59,7 @@ class Job:
         return f"<Job {self.id}>"
 
 
-def patiently(control: Control, call: Callable[[], _T], until: float = math.inf) -> _T | None:
+def patiently(control: ApiClient, call: Callable[[], _T], until: float = math.inf) -> _T | None:
     """Repeats a call for as long as the cluster is unreachable. None if that lasts until then."""
     while True:
         try:
@@ -73,7 +73,7 @@ def patiently(control: Control, call: Callable[[], _T], until: float = math.inf)
 
 
 def read_logs(
-    control: Control, job_id: str, item: int | None, rank: int | None, follows: bool = False
+    control: ApiClient, job_id: str, item: int | None, rank: int | None, follows: bool = False
 ) -> Iterator[LogChunk]:
     """With a line of its own wherever output was rotated away."""
     item, rank = (

@@ -34,12 +34,12 @@ class LeaseOwner:
         self._parts: dict[type, Any] = {}
         # A client closes when it is dropped, which must wait for this lease.
         self._client = client
-        self.holder = RawLease(session.router, options.request_for(session, ""), options.env, self)
+        self.holder = RawLease(session.client_state, options.request_for(session, ""), options.env, self)
 
     def request(self) -> "Future[Lease]":
         future = self.future
         future.add_done_callback(self._on_done)
-        self.session.post(partial(self.session.router.adopt, self.holder))
+        self.session.post(partial(self.session.client_state.adopt, self.holder))
         return future
 
     @property
@@ -116,7 +116,7 @@ class Lease:
     def release(self, wait: bool = True) -> None:
         """Kills what still runs under the lease, and with `wait` returns only once its resources are free."""
         self._owner.release()
-        if wait and not self._owner.session.settler.is_current_thread:
+        if wait and not self._owner.session.completions.is_current_thread:
             self._owner.ended.result()
 
     def __enter__(self) -> Self:

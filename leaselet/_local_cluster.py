@@ -20,8 +20,8 @@ import psutil
 from lease_core.errors import ClusterUnavailable
 from lease_core.names import check_name, unknown
 from lease_core.quantities import check_count
-from leaselet._connection import discovery as _home
-from leaselet._local_processes import Child, Launcher, node_sizes
+from leaselet._connection import discovery
+from leaselet._local_processes import Child, LocalProcesses, node_sizes
 
 if TYPE_CHECKING:
     from leaselet._client import Client
@@ -114,7 +114,7 @@ class LocalCluster:
         folder = None if state_dir is None else Path(state_dir).absolute()
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
-        self._launcher = Launcher(_home.new_token(), folder, os.getpid())
+        self._launcher = LocalProcesses(discovery.new_token(), folder, os.getpid())
         self._clients: weakref.WeakSet[Client] = weakref.WeakSet()
         self._numbers = itertools.count(1)
         self._is_closed = False

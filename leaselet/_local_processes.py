@@ -20,20 +20,19 @@ from lease_core.addresses import LOOPBACK, join_address
 from lease_core.errors import ClusterUnavailable
 from lease_core.interpreter import interpreter_flags
 from lease_core.model.labels import check_labels
-from lease_core.model.resources import Demand, custom_amounts, default_slots, to_units
-from lease_core.process_config import AgentLaunch, HeadLaunch
+from lease_core.model.resources import ResourceRequest, custom_amounts, default_slots, to_units
+from lease_core.process_config import AgentConfig, HeadConfig
 from lease_core.quantities import check_count, parse_size
-from leaselet._connection import at_exit as _at_exit
-from leaselet._connection import discovery as _home
+from leaselet._connection import at_exit, discovery
 
 # The head is starting beside its agents, perhaps on a very busy machine.
 _JOIN_TIMEOUT_S = 120.0
 _STOP_TIMEOUT_S = 5.0
 
 
-def command_for(launch: HeadLaunch | AgentLaunch) -> list[str]:
+def command_for(launch: HeadConfig | AgentConfig) -> list[str]:
     # -P, so that a file in the current directory cannot stand in for a module.
-    return [sys.executable, "-P", "-m", "cluster_mgr.head" if isinstance(launch, HeadLaunch) else "node_agent"]
+    return [sys.executable, "-P", "-m", "cluster_mgr.head" if isinstance(launch, HeadConfig) else "node_agent"]
 
 
 def node_sizes(
@@ -44,7 +43,7 @@ def node_sizes(
     resources: object = None,
     labels: object = None,
 ) -> dict[str, Any]:
-    """Checks what a user gave, and puts it as `AgentLaunch` takes it."""
+    """Checks what a user gave, and puts it as `AgentConfig` takes it."""
     return {
         "cpus": None if cpus is None else to_units("cpus", cpus),
         "gpus": None if gpus is None else check_count("gpus", gpus, most=limits.MAX_NODE_GPUS),
@@ -58,7 +57,7 @@ def node_sizes(
 class Child:
     """A head or an agent. It has a session of its own, so the terminal's Ctrl-C does not reach it."""
 
-    def __init__(self, launch: HeadLaunch | AgentLaunch, log_path: Path | None) -> None:
+    def __init__(self, launch: HeadConfig | AgentConfig, log_path: Path | None) -> None:
         self.address = ""
         self._log: IO[bytes] = log_path.open("a+b") if log_path else tempfile.TemporaryFile()  # noqa: SIM115
         news, their_news = os.pipe()
@@ -117,7 +116,7 @@ def stop(children: Iterable[Child]) -> None:
             child.wait()
 
 
-class Launcher:
+class LocalProcesses:
     """Starts one cluster's processes, all at once: they spend most of their start on imports."""
 
     def __init__(self, token: str, log_folder: Path | None, parent_pid: int | None) -> None:
@@ -130,13 +129,13 @@ class Launcher:
         self._reservations = contextlib.ExitStack()
         self.address, self._dashboard = self._reserve_port(), self._reserve_port()
         if parent_pid is not None:
-            _at_exit.register(_at_exit.Stage.STOP_CLUSTERS, self.close)
+            at_exit.register(at_exit.ExitPhase.STOP_CLUSTERS, self.close)
 
     def start_head(self, folder: Path | None = None, is_scratch: bool = False) -> Child:
         """Its store goes in the folder, or else in memory."""
         self._scratch = folder if is_scratch else None
         store, scratch = str(folder / "head.db") if folder else None, str(folder) if is_scratch else None
-        launch = HeadLaunch(
+        launch = HeadConfig(
             token=self.token,
             parent_pid=self._parent_pid,
             listen=self.address,
@@ -147,7 +146,7 @@ class Launcher:
         return self._start("head", launch)
 
     def start_agent(self, name: str, **settings: Any) -> Child:
-        launch = AgentLaunch(
+        launch = AgentConfig(
             token=self.token,
             parent_pid=self._parent_pid,
             head=self.address,
@@ -163,7 +162,7 @@ class Launcher:
             self._reservations.close()
             if self._scratch:
                 shutil.rmtree(self._scratch, ignore_errors=True)
-            _at_exit.unregister(self.close)
+            at_exit.unregister(self.close)
 
     def _reserve_port(self) -> str:
         # Bound but not listening, it keeps the port from others and still lets each head in turn have it.
@@ -172,15 +171,15 @@ class Launcher:
         holder.bind((LOOPBACK, 0))
         return join_address(LOOPBACK, holder.getsockname()[1])
 
-    def _start(self, log_name: str, launch: HeadLaunch | AgentLaunch) -> Child:
+    def _start(self, log_name: str, launch: HeadConfig | AgentConfig) -> Child:
         self.children.append(Child(launch, self._log_folder and self._log_folder / f"{log_name}.log"))
         return self.children[-1]
 
 
 @contextlib.contextmanager
-def private_cluster(demand: Demand, max_workers: int | None) -> Iterator[tuple[Child, str]]:
+def private_cluster(demand: ResourceRequest, max_workers: int | None) -> Iterator[tuple[Child, str]]:
     """Gives the agent and token of one node, with room for `max_workers` such leases or else the machine's."""
-    with contextlib.closing(Launcher(_home.new_token(), None, os.getpid())) as launcher:
+    with contextlib.closing(LocalProcesses(discovery.new_token(), None, os.getpid())) as launcher:
         head = launcher.start_head()
         agent = launcher.start_agent(
             "local",

@@ -38,7 +38,7 @@ class Ref:
         if session:
             # A client closes when it is dropped, which would let the value go.
             self._client = session.client()
-            line = session.router.head_line
+            line = session.client_state.head_session
             session.post(partial(line.hold, blob_id))
             weakref.finalize(self, session.post, partial(line.release, blob_id)).atexit = False
 
@@ -47,7 +47,7 @@ class Ref:
         session = session_for(self._cluster)
         if running.fetch and session.is_nested:
             return value_of(self.id)
-        return load_pickle(memoryview(session.transfers.fetch(session.router.heads, self.id)))
+        return load_pickle(memoryview(session.transfers.fetch(session.client_state.heads, self.id)))
 
     def __reduce__(self) -> tuple[Callable[..., Ref], tuple[object, ...]]:
         note_reference(self)
@@ -71,7 +71,7 @@ def put(session: Session, value: object) -> Ref:
 
 def store(session: Session, content: Content, inner: tuple[Ref, ...] = ()) -> Ref:
     ref = Ref(content.id, content.size_bytes, session.cluster, inner, session)
-    session.transfers.store(session.router.heads, content)
+    session.transfers.store(session.client_state.heads, content)
     return ref
 
 

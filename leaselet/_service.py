@@ -12,7 +12,7 @@ from lease_core.errors import NotFound
 from lease_core.model.services import ServiceInfo, ServiceState
 from lease_core.names import check_name
 from lease_core.quantities import check_count, parse_duration
-from leaselet._connection.api_client import Control
+from leaselet._connection.api_client import ApiClient
 from leaselet._job import patiently, read_logs
 
 _LONG_POLL_S = 15.0
@@ -46,7 +46,7 @@ class ServiceRecord:
 class Service:
     """Comes from `Client.apply` or `Client.service`. The service itself goes on without it."""
 
-    def __init__(self, control: Control, name: str) -> None:
+    def __init__(self, control: ApiClient, name: str) -> None:
         self.name: str = check_name("service", name)
         self._control = control
 
@@ -121,7 +121,7 @@ class Service:
                 raise TimeoutError(f"service {self.name} has not settled in time")
 
 
-def ask(control: Control, message: m.Message) -> tuple[ServiceInfo, ...]:
+def ask(control: ApiClient, message: m.Message) -> tuple[ServiceInfo, ...]:
     listed = control.ask(message)
     assert isinstance(listed, m.ServiceList)
     return listed.services

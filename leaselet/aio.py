@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from lease_core.quantities import parse_duration
 from leaselet import _actor, _client, _elastic, _executor, _job, _lease, _service
-from leaselet._calls import mapping as _mapping
+from leaselet._calls import mapping
 from leaselet._calls.nested_wait import awaitable, blocked
 from leaselet._records import ActorRecord, DrainRecord, JobRecord, LeaseRecord, MoveRecord, NodeRecord, QueueRecord
 from leaselet._ref import Ref
@@ -313,7 +313,7 @@ class Executor:
         def on_done(future: concurrent.futures.Future[Any]) -> None:
             _call_on(loop, lambda: finished.put_nowait(future))
 
-        async def results(calls: _mapping.MapCalls) -> AsyncIterator[_T]:
+        async def results(calls: mapping.MapCalls) -> AsyncIterator[_T]:
             try:
                 with calls.showing():
                     while calls.open:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from lease_core.model.leases import OCCUPYING, TRANSITIONS, LeaseState
-from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest
 from local_mgr.lease import Lease
 
 
 class Ledger:
     """Resources and slots change hands only in `move`, so they always follow the leases' states."""
 
-    def __init__(self, total: Room) -> None:
+    def __init__(self, total: NodeResources) -> None:
         self.total = total
         self.free = total
         # Rises with every change.
@@ -32,7 +32,7 @@ class Ledger:
     def get(self, lease_id: str) -> Lease | None:
         return self._leases.get(lease_id)
 
-    def unspoken_for(self) -> Room:
+    def unspoken_for(self) -> NodeResources:
         """The free room, less what the leases that are fetching their inputs will want."""
         room = self.free
         for lease in self._fetching.values():
@@ -93,7 +93,7 @@ class Ledger:
 
     def _lend_devices(self, lease: Lease, lends: bool) -> None:
         if lends != lease.is_paused:
-            lease.is_paused, gpus = lends, Demand(gpus=lease.request.shape.demand.gpus)
+            lease.is_paused, gpus = lends, ResourceRequest(gpus=lease.request.shape.demand.gpus)
             moved = (self.free.give if lends else self.free.take)(gpus, lease.devices)
             self.free = replace(self.free, gpus=moved.gpus)
             self.freed += 1

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lease_core import limits
 from lease_core.effects import Effect, Link
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.labels import Pairs
 from lease_core.model.leases import (
     GRANTED,
@@ -17,7 +17,7 @@ from lease_core.model.leases import (
     LeaseState,
     RevokeCause,
 )
-from lease_core.model.resources import UNIT, Room
+from lease_core.model.resources import UNIT, NodeResources
 from local_mgr.effects import (
     AttachWorker,
     CancelFetch,
@@ -37,9 +37,9 @@ _START_ATTEMPTS = 3
 
 
 class LocalLeaseManager:
-    def __init__(self, total: Room, gpu_ids: tuple[str, ...] = ()) -> None:
+    def __init__(self, total: NodeResources, gpu_ids: tuple[str, ...] = ()) -> None:
         self.ledger = Ledger(total)
-        self.tombstones: Recent[str, EndCause] = Recent(limits.MAX_TOMBSTONES)
+        self.tombstones: ExpiringMap[str, EndCause] = ExpiringMap(limits.MAX_TOMBSTONES)
         self.waking: dict[Lease, None] = {}
         self._gpu_ids = gpu_ids
         self._workers = WorkerPool(most_idle=max(16, 2 * total.cpus // UNIT), most_fresh=total.slots)

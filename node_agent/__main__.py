@@ -18,62 +18,62 @@ from random import Random
 import structlog
 
 from lease_core import addresses
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.model.nodes import NodeSpec
-from lease_core.process_config import AgentLaunch
-from lease_core.server import daemon as process
+from lease_core.process_config import AgentConfig
+from lease_core.server import daemon
 from lease_core.server.daemon import StartupError
 from lease_core.server.grpc_server import Server
 from node_agent.agent import Agent
-from node_agent.core.node_manager import Node
+from node_agent.core.node_manager import NodeManager
 from node_agent.detect.sizes import totals
-from node_agent.runtime.forkserver_client import Spawner
+from node_agent.runtime.forkserver_client import ForkserverClient
 
 
-async def serve(launch: AgentLaunch) -> None:
+async def serve(launch: AgentConfig) -> None:
     try:
         if launch.blob_folder:
             os.makedirs(launch.blob_folder, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix="leaselet-node-", dir=launch.blob_folder))
     except OSError as error:
         raise StartupError(f"cannot keep blobs in {error.filename}: {error.strerror}; see --blob-dir") from None
-    spawner = Spawner(scratch, launch.interpreter_flags)
+    forkserver = ForkserverClient(scratch, launch.interpreter_flags)
     try:
-        await _serve(launch, spawner, scratch)
+        await _serve(launch, forkserver, scratch)
     finally:
-        spawner.close()
+        forkserver.close()
 
 
-async def _serve(launch: AgentLaunch, spawner: Spawner, scratch: Path) -> None:
+async def _serve(launch: AgentConfig, forkserver: ForkserverClient, scratch: Path) -> None:
     listen_host, port, advertised_host = _interfaces(launch)
-    security = Security(launch.token)
+    security = ChannelCredentials(launch.token)
     server = Server(listen_host, port, launch.token, security.server_credentials(listen_host, advertised_host))
     spec = _describe(launch, addresses.join_address(advertised_host, server.port))
     structlog.contextvars.bind_contextvars(node=spec.name)
-    agent = Agent(Node(spec, launch.head, Random()), spawner, launch, security, scratch)
+    agent = Agent(NodeManager(spec, launch.head, Random()), forkserver, launch, security, scratch)
     stopped = _handle_signals(agent, launch)
-    await agent.clients.shortcuts.listen()
+    await agent.clients.unix_sockets.listen()
     await server.start(agent, agent.cache.folder)
-    if not await spawner.ready():
+    if not await forkserver.ready():
         raise StartupError("the worker template failed to start; its error is above")
 
     async def announce() -> None:
         await agent.joined.wait()
-        process.announce(launch, address=spec.address)
+        daemon.announce(launch, address=spec.address)
         await stopped.wait()
 
     jobs = [announce(), stopped.wait(), agent.watch(), agent.stay_joined(), agent.leave_when_drained()]
     if launch.spot:
-        from node_agent.detect import spot_notices as spot
+        from node_agent.detect import spot_notices
 
-        jobs.append(spot.watch(launch.spot, launch.spot_url, launch.term_deadline_s, agent.terminate))
-    await process.first_of(launch, *jobs)
+        jobs.append(spot_notices.watch(launch.spot, launch.spot_url, launch.term_deadline_s, agent.terminate))
+    await daemon.first_of(launch, *jobs)
     if not stopped.is_set():
         # Lets the reply to an idle drain get out.
         await server.stop(grace_s=0.2)
 
 
-def _interfaces(launch: AgentLaunch) -> tuple[str, int, str]:
+def _interfaces(launch: AgentConfig) -> tuple[str, int, str]:
     """Where to listen, and the host that others are to dial."""
     host, port = addresses.split_address("--listen", launch.listen, default_port=0) if launch.listen else ("", 0)
     if host and (launch.advertise or not addresses.is_wildcard(host)):
@@ -85,7 +85,7 @@ def _interfaces(launch: AgentLaunch) -> tuple[str, int, str]:
     return host or facing_head, port, launch.advertise or facing_head
 
 
-def _describe(launch: AgentLaunch, address: str) -> NodeSpec:
+def _describe(launch: AgentConfig, address: str) -> NodeSpec:
     try:
         total, gpu_ids = totals(launch)
     except ValueError as error:
@@ -102,7 +102,7 @@ def _describe(launch: AgentLaunch, address: str) -> NodeSpec:
     )
 
 
-def _handle_signals(agent: Agent, launch: AgentLaunch) -> asyncio.Event:
+def _handle_signals(agent: Agent, launch: AgentConfig) -> asyncio.Event:
     stopped = asyncio.Event()
     loop = asyncio.get_running_loop()
 
@@ -118,5 +118,5 @@ def _handle_signals(agent: Agent, launch: AgentLaunch) -> asyncio.Event:
 
 
 if __name__ == "__main__":
-    settings = AgentLaunch.take()
-    process.run(settings, lambda: serve(settings))
+    settings = AgentConfig.take()
+    daemon.run(settings, lambda: serve(settings))

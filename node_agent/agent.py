@@ -12,37 +12,37 @@ import structlog
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.addresses import is_loopback, split_address
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
-from lease_core.process_config import AgentLaunch
+from lease_core.process_config import AgentConfig
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.codec import Envelope
 from lease_core.rpc.link_stub import LinksStub
 from lease_core.server.daemon import StartupError
-from lease_core.server.driver import Host, Malformed, Write, read_messages
-from lease_core.server.send_queue import Outbox
+from lease_core.server.driver import Malformed, StateMachineDriver, Write, read_messages
+from lease_core.server.send_queue import SendQueue
 from local_mgr.effects import AttachWorker, HaltCalls, KillCommand, StartWorker, StopWorker, WarnWorker
-from node_agent.core.actor_host import AsClient, Upload, is_seat
+from node_agent.core.actor_host import AsClient, UploadActorState, is_seat
 from node_agent.core.command_manager import FindPorts, RunCommand, SignalCommand
-from node_agent.core.node_manager import HEAD, Exit, ExtendFences, Node, worker_of
+from node_agent.core.node_manager import HEAD, Exit, ExtendFences, NodeManager, worker_of
 from node_agent.core.peer_view import peer_address
 from node_agent.core.pull_manager import Download, Evict, Fetched
 from node_agent.objects.cache import Cache
-from node_agent.runtime.command_runner import Runner
-from node_agent.runtime.forkserver_client import Spawner
-from node_agent.runtime.worker_runner import Workers
-from node_agent.transport.client_sessions import ClientLinks
+from node_agent.runtime.command_runner import CommandRunner
+from node_agent.runtime.forkserver_client import ForkserverClient
+from node_agent.runtime.worker_runner import WorkerRunner
+from node_agent.transport.client_sessions import ClientSessions
 
 _FIRST_REDIAL_S, _LAST_REDIAL_S = 0.02, 0.5
 # A client that holds the GIL hangs up late, and leaving before it does could lose its last results.
 _GOODBYE_S = 120.0
 
 
-class _ToSeat(Outbox):
+class _ToSeat(SendQueue):
     """Takes what an actor's worker says to the state machine, which deals it out to the callers."""
 
-    def __init__(self, link: Link, node: Node, apply: Callable[[Iterable[Effect]], None]) -> None:
+    def __init__(self, link: Link, node: NodeManager, apply: Callable[[Iterable[Effect]], None]) -> None:
         super().__init__()
         self._link = link
         self._node = node
@@ -52,23 +52,32 @@ class _ToSeat(Outbox):
         self._apply(self._node.on_seat_message(self._link, message, time.monotonic()))
 
 
-class Agent(Host):
-    def __init__(self, node: Node, spawner: Spawner, launch: AgentLaunch, security: Security, scratch: Path) -> None:
+class Agent(StateMachineDriver):
+    def __init__(
+        self,
+        node: NodeManager,
+        forkserver: ForkserverClient,
+        launch: AgentConfig,
+        security: ChannelCredentials,
+        scratch: Path,
+    ) -> None:
         super().__init__(node)
         self.joined = asyncio.Event()
-        self.clients = ClientLinks(self, node.spec.machine)
+        self.clients = ClientSessions(self, node.spec.machine)
         self._security = security
         self._node = node
         self._launch = launch
         self._heads = deque(launch.head.split(","))
         self.cache = Cache(scratch, launch.blob_bytes, node, security, lambda: self._heads[0], self.apply)
-        self._workers = Workers(node, spawner, launch, self.cache, self.apply)
-        self._commands = Runner(node, spawner, self._workers.warden, self.cache, launch.token, self.apply)
+        self._workers = WorkerRunner(node, forkserver, launch, self.cache, self.apply)
+        self._commands = CommandRunner(
+            node, forkserver, self._workers.limit_enforcer, self.cache, launch.token, self.apply
+        )
         self._has_left = asyncio.Event()
         self._link_closed = asyncio.Event()
         self._dials: set[asyncio.Task[object]] = set()
         # Links on which workers have sent results.
-        self._served: set[Outbox] = set()
+        self._served: set[SendQueue] = set()
         self._refusal: m.Refused | None = None
 
     async def serve(self, incoming: AsyncIterator[Envelope], write: Write) -> None:
@@ -82,7 +91,9 @@ class Agent(Host):
                 await super().serve(_starting_with(first, incoming), write)
 
     async def watch(self) -> None:
-        await asyncio.gather(self.tick(), self.clients.expire(), self._workers.warden.patrol(), self.cache.sweep())
+        await asyncio.gather(
+            self.tick(), self.clients.expire(), self._workers.limit_enforcer.patrol(), self.cache.sweep()
+        )
 
     def receive(self, link: Link, message: m.Message) -> None:
         if isinstance(message, (m.Calls, m.TakeBack)):
@@ -108,9 +119,9 @@ class Agent(Host):
                     structlog.get_logger().warning("other machines cannot reach this node", advice=advice)
                 self.joined.set()
 
-    def close_link(self, link: Link, outbox: Outbox) -> None:
-        super().close_link(link, outbox)
-        self._served.discard(outbox)
+    def close_link(self, link: Link, send_queue: SendQueue) -> None:
+        super().close_link(link, send_queue)
+        self._served.discard(send_queue)
         self._link_closed.set()
 
     def carry_out(self, effect: Effect) -> None:
@@ -131,7 +142,7 @@ class Agent(Host):
                     relay.relay(message) if isinstance(message, m.Calls) else relay.take_back()
             case Download():
                 self.cache.download(effect)
-            case Upload():
+            case UploadActorState():
                 self.cache.upload(effect)
             case Evict():
                 self.cache.evict(effect.blob_id)
@@ -157,7 +168,7 @@ class Agent(Host):
             case FindPorts():
                 self._commands.find_ports(effect.attempt, effect.preferred)
             case ExtendFences():
-                self._workers.warden.extend_fences(effect.until)
+                self._workers.limit_enforcer.extend_fences(effect.until)
             case Exit():
                 self._has_left.set()
             case _:
@@ -189,10 +200,10 @@ class Agent(Host):
         await asyncio.Future()
 
     async def _join(self, address: str) -> m.Refused:
-        link, outbox = self.open_link(HEAD)
+        link, send_queue = self.open_link(HEAD)
         self._refusal = None
         self.apply(self._node.on_head_dialled(time.monotonic()))
-        failure = await self._dial(link, outbox, address)
+        failure = await self._dial(link, send_queue, address)
         refusal = self._refusal or failure
         if not self.joined.is_set() and (self._refusal or refusal.code is not ErrorCode.UNAVAILABLE):
             raise StartupError(refusal.message)
@@ -203,9 +214,9 @@ class Agent(Host):
 
     async def leave_when_drained(self) -> None:
         await self._has_left.wait()
-        for link, outbox in self.links.items():
+        for link, send_queue in self.links.items():
             if link != HEAD:
-                outbox.put(m.Goodbye())
+                send_queue.put(m.Goodbye())
         # The head hangs up once it has recorded that the node has left.
         for wait_s, is_awaited in ((limits.HEARTBEAT_S, lambda: self.links), (_GOODBYE_S, lambda: self._served)):
             with contextlib.suppress(TimeoutError):
@@ -214,12 +225,12 @@ class Agent(Host):
                         self._link_closed.clear()
                         await self._link_closed.wait()
 
-    async def _dial(self, link: Link, outbox: Outbox, address: str) -> m.Refused:
+    async def _dial(self, link: Link, send_queue: SendQueue, address: str) -> m.Refused:
         """Runs a link until it closes, and says why it did."""
         async with self._security.aio_channel(address) as channel:
             call = LinksStub(channel).open(metadata=self._security.metadata)
             try:
-                await self.pump(link, outbox, call, call.write)
+                await self.pump(link, send_queue, call, call.write)
             except Malformed as error:
                 return m.Refused(ErrorCode.UNAVAILABLE, f"{address} sent something malformed: {error}")
             # After a failed write the status can still be on its way.

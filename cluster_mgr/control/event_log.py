@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from cluster_mgr.scheduling.lease_table import Holding, Holdings
+from cluster_mgr.scheduling.lease_table import HeldLease, LeaseTable
 from lease_core import limits
 from lease_core import messages as m
-from lease_core.model.events import REQUEUED, Ending, Event, Span
+from lease_core.model.events import REQUEUED, Event, LeaseEndRecord, Span
 from lease_core.model.leases import GRANTED, EndCause, Instant
 
 # Leases end like this all day, which is no news.
@@ -17,15 +17,15 @@ _ROUTINE = (EndCause.RETURNED, EndCause.WITHDRAWN, EndCause.REVOKED)
 _PAGE_EVENTS = 2000
 
 
-class Chronicle:
-    def __init__(self, holdings: Holdings, now: Instant, unix_offset_s: float) -> None:
+class EventLog:
+    def __init__(self, lease_table: LeaseTable, now: Instant, unix_offset_s: float) -> None:
         self.unix_offset_s = unix_offset_s
         # Tells this head's events from an earlier one's, whose numbers they repeat.
         self.started_at = now + unix_offset_s
         self.events: deque[Event] = deque(maxlen=limits.MAX_EVENTS)
         self.event_counts: Counter[str] = Counter()
         self.outcome_counts: Counter[str] = Counter()
-        self._holdings = holdings
+        self._lease_table = lease_table
         self._spans: deque[Span] = deque(maxlen=limits.MAX_SPANS)
 
     def note(self, kind: str, fields: dict[str, Any], now: Instant) -> None:
@@ -35,7 +35,7 @@ class Chronicle:
             number = self.events[-1].number + 1 if self.events else 1
             self.events.append(Event(number, now + self.unix_offset_s, kind, fields))
 
-    def on_endings(self, node: str, endings: Iterable[Ending], now: Instant) -> None:
+    def on_endings(self, node: str, endings: Iterable[LeaseEndRecord], now: Instant) -> None:
         at = now + self.unix_offset_s
         for end in endings:
             revoked_at = None if end.revoked_s is None else at - end.revoked_s
@@ -48,7 +48,7 @@ class Chronicle:
                 self.note("lease ended", {"lease": end.id, "node": node, "cause": outcome}, now)
 
     def on_node_gone(self, node: str, now: Instant) -> None:
-        for span in self._live(self._holdings.on_node(node), now, EndCause.NODE_LOST.value):
+        for span in self._live(self._lease_table.on_node(node), now, EndCause.NODE_LOST.value):
             self._keep(span)
 
     def read_events(self, question: m.ReadEvents) -> m.EventPage:
@@ -63,11 +63,13 @@ class Chronicle:
         """Of the live leases, and of those that have ended that lately."""
         since, wanted = now + self.unix_offset_s - last_s, None if nodes is None else set(nodes)
         ended = [span for span in self._spans if span.ended_at >= since and (wanted is None or span.node in wanted)]
-        held = self._holdings if wanted is None else (one for node in wanted for one in self._holdings.on_node(node))
+        held = (
+            self._lease_table if wanted is None else (one for node in wanted for one in self._lease_table.on_node(node))
+        )
         return [*ended, *self._live(held, now)]
 
-    def _live(self, holdings: Iterable[Holding], now: Instant, outcome: str = "") -> Iterator[Span]:
-        for holding in holdings:
+    def _live(self, lease_table: Iterable[HeldLease], now: Instant, outcome: str = "") -> Iterator[Span]:
+        for holding in lease_table:
             if (info := holding.info).state in GRANTED:
                 granted_at = holding.since + self.unix_offset_s
                 revoked_at = None if info.revoked_s is None else granted_at + info.age_s - info.revoked_s

@@ -3,67 +3,67 @@
 from itertools import islice
 from random import Random
 
-from cluster_mgr.control.api_handler import Desk
-from cluster_mgr.control.event_log import Chronicle
-from cluster_mgr.control.node_registry import Registry
+from cluster_mgr.control.api_handler import ApiHandler
+from cluster_mgr.control.event_log import EventLog
+from cluster_mgr.control.node_registry import NodeRegistry
 from cluster_mgr.control.queues import Queues
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.objects.directory import BlobIndex
+from cluster_mgr.objects.directory import ObjectDirectory
 from cluster_mgr.planning.contention import Contention
 from cluster_mgr.planning.deadlock import DeadlockWatch
 from cluster_mgr.planning.infeasible import InfeasibleWatch
 from cluster_mgr.planning.planner import Planner
-from cluster_mgr.scheduling.cluster_view import View
-from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.scheduling.cluster_view import ClusterView
+from cluster_mgr.scheduling.lease_table import LeaseTable
 from cluster_mgr.store_effects import Saved
-from cluster_mgr.workloads.actors.controller import ACTORS, Actors
-from cluster_mgr.workloads.jobs.controller import Board
-from cluster_mgr.workloads.pools.controller import Pools
-from cluster_mgr.workloads.services.controller import Services
+from cluster_mgr.workloads.actors.controller import ACTORS, ActorController
+from cluster_mgr.workloads.jobs.controller import JobController
+from cluster_mgr.workloads.pools.controller import PoolController
+from cluster_mgr.workloads.services.controller import ServiceController
 from cluster_mgr.workloads.services.replicas import PREFIX
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import CloseLink, Effect, Link, Log, Pace, Send
 from lease_core.model.leases import Instant
 from lease_core.model.nodes import NodeState
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 
 
-class Coordinator:
+class HeadState:
     def __init__(self, random: Random, now: Instant, saved: Saved | None = None, unix_offset_s: float = 0.0) -> None:
         """Raises UnreadableRow."""
         saved = saved or Saved()
-        self.view = View(is_heads=True)
+        self.view = ClusterView(is_heads=True)
         self.manager = ClusterLeaseManager(self.view, random)
-        self.holdings = Holdings(self.manager.shares)
-        self.chronicle = Chronicle(self.holdings, now, unix_offset_s)
-        self.blobs = BlobIndex(self.view, random, saved.blobs, now)
-        self.board = Board(self.manager, self.blobs, random, unix_offset_s)
-        self._attempts = self.board.attempts
-        self.registry = Registry(self.manager, self.holdings, self._on_node_gone, now)
-        self.queues = Queues(self.manager, self.board, saved)
-        self._planner = Planner(self.manager, self.holdings, self._attempts.gang_of)
+        self.lease_table = LeaseTable(self.manager.shares)
+        self.event_log = EventLog(self.lease_table, now, unix_offset_s)
+        self.blobs = ObjectDirectory(self.view, random, saved.blobs, now)
+        self.job_controller = JobController(self.manager, self.blobs, random, unix_offset_s)
+        self._attempts = self.job_controller.attempts
+        self.registry = NodeRegistry(self.manager, self.lease_table, self._on_node_gone, now)
+        self.queues = Queues(self.manager, self.job_controller, saved)
+        self._planner = Planner(self.manager, self.lease_table, self._attempts.gang_of)
         self._contention = Contention(self.view, self.manager.line)
         self._infeasible = InfeasibleWatch(self.manager, now)
         for node in saved.nodes:
             self.registry.restore(node, now)
-        self.board.restore(saved, now)
-        self.actors = Actors(self.manager, self.blobs, random, saved, now)
-        self.services = Services(self.manager, self.blobs, random, saved, now)
-        self._crew = self.services.crew
-        self._pools = Pools(self.manager, self.holdings, self._planner.promises, now)
-        self._deadlocks = DeadlockWatch(self.manager, self.holdings)
-        self.desk = Desk(
+        self.job_controller.restore(saved, now)
+        self.actors = ActorController(self.manager, self.blobs, random, saved, now)
+        self.services = ServiceController(self.manager, self.blobs, random, saved, now)
+        self._replica_launcher = self.services.replica_launcher
+        self._pools = PoolController(self.manager, self.lease_table, self._planner.nominations, now)
+        self._deadlocks = DeadlockWatch(self.manager, self.lease_table)
+        self.api = ApiHandler(
             self.manager,
             self.registry,
-            self.holdings,
+            self.lease_table,
             self._planner,
-            self.board,
+            self.job_controller,
             self.queues,
             self.actors,
             self.services,
             self._pools,
-            self.chronicle,
+            self.event_log,
             now,
         )
 
@@ -71,8 +71,13 @@ class Coordinator:
     def pace(self) -> Pace:
         if self._planner.is_behind:
             return Pace.BEHIND
-        has_work = self.manager.tickets or self.board.live_count or self.actors.live or self.services.services
-        is_owing = self.registry.cells.is_due or self._contention.has_marks or self.desk.is_waiting or self._pools
+        has_work = (
+            self.manager.pending_requests
+            or self.job_controller.live_count
+            or self.actors.live
+            or self.services.services
+        )
+        is_owing = self.registry.peer_groups.is_due or self._contention.has_marks or self.api.is_waiting or self._pools
         return Pace.BUSY if has_work or is_owing else Pace.QUIET
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
@@ -84,11 +89,11 @@ class Coordinator:
             if type(effect) is Send and effect.link == ACTORS and isinstance(effect.message, (m.Granted, m.Failed)):
                 effects += self.actors.on_reply(effect.message, now)
             elif type(effect) is Log:
-                self.chronicle.note(effect.event, effect.fields, now)
+                self.event_log.note(effect.event, effect.fields, now)
         # First, as an answer among the effects may have to wait for them.
         return (
             self.registry.take_saves()
-            + self.board.take_saves()
+            + self.job_controller.take_saves()
             + self.services.take_saves(now, is_end_of_pass)
             + effects
         )
@@ -97,21 +102,23 @@ class Coordinator:
         match message:
             case m.Status() if (node := self.view.by_link.get(link)) and node.name == message.node:
                 if message.endings:
-                    self.chronicle.on_endings(node.name, message.endings, now)
+                    self.event_log.on_endings(node.name, message.endings, now)
                 return _echo(link, message) + self.registry.on_status(node, message, now)
             case m.Report() if node := self.view.by_link.get(link):
                 if message.exited:
                     self.services.touch()
-                return self._crew.on_report(node, message, now) + self._attempts.on_report(node, message, now)
+                return self._replica_launcher.on_report(node, message, now) + self._attempts.on_report(
+                    node, message, now
+                )
             case m.Prepared() if message.attempt.startswith(PREFIX) and message.ports:
                 self.services.touch()
-                return self._crew.on_prepared(message, now)
+                return self._replica_launcher.on_prepared(message, now)
             case m.Revoked() if message.lease_id.startswith(PREFIX):
                 self.services.touch()
-                self._crew.on_revoked(message, now)
+                self._replica_launcher.on_revoked(message, now)
             case m.Readiness():
                 self.services.touch()
-                self._crew.on_readiness(message, now)
+                self._replica_launcher.on_readiness(message, now)
             case m.PoolReport():
                 self._pools.on_report(link, message)
             case m.Prepared() if node := self.view.by_link.get(link):
@@ -131,19 +138,19 @@ class Coordinator:
             case m.Goodbye():
                 self._on_client_gone(link, True, now)
             case m.Request():
-                return self.manager.on_request(link, message, now, self.desk.link_holding(message.request.id))
+                return self.manager.on_request(link, message, now, self.api.link_holding(message.request.id))
             case m.Cancel():
-                return self.manager.on_cancel(link, message, self.desk.link_holding(message.lease_id))
+                return self.manager.on_cancel(link, message, self.api.link_holding(message.lease_id))
             case m.Granted() | m.Failed():
                 return self.manager.on_reply(link, message)
             case m.Rejected():
                 self.manager.on_rejected(link, message.lease_id)
             case m.Ask(message=m.Cancel() as cancel):
-                return [*self._handle(link, cancel, now), Asker(link, message.number).answer(m.Done())]
+                return [*self._handle(link, cancel, now), ReplyHandle(link, message.number).answer(m.Done())]
             case m.Ask():
-                return self.desk.on_ask(Asker(link, message.number), message.message, now)
+                return self.api.on_ask(ReplyHandle(link, message.number), message.message, now)
             case m.Answer():
-                return self.desk.on_answer(link, message)
+                return self.api.on_answer(link, message)
             case m.Hello():
                 return [Send(link, m.refuse_protocol(message.protocol) or self._welcome(message.machine))]
             case m.Register():
@@ -153,14 +160,14 @@ class Coordinator:
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         self._on_client_gone(link, False, now)
         effects = self.registry.on_link_closed(link, now)
-        return self._finish(effects + self.manager.on_link_closed(link) + self.desk.on_link_closed(link, now), now)
+        return self._finish(effects + self.manager.on_link_closed(link) + self.api.on_link_closed(link, now), now)
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
         self.manager.on_time(now)
         effects = [
             *self.registry.check_silence(now),
-            *self.board.advance(now),
+            *self.job_controller.advance(now),
             *self.actors.advance(now),
             *self.services.advance(now),
             *self._pools.plan(now),
@@ -169,10 +176,10 @@ class Coordinator:
             *self.blobs.sweep(now),
             *self._infeasible.check(now),
             *self._contention.update(now),
-            *self.registry.cells.feed(now),
-            *self.desk.answer_polled(now),
+            *self.registry.peer_groups.feed(now),
+            *self.api.answer_polled(now),
         ]
-        if self._crew.take_placed():
+        if self._replica_launcher.take_placed():
             self.services.touch()
         return self._finish(effects, now, is_end_of_pass=True)
 
@@ -182,10 +189,10 @@ class Coordinator:
         self._pools.on_link_closed(link)
 
     def _on_node_gone(self, name: str, was_draining: bool, now: Instant) -> None:
-        self.chronicle.on_node_gone(name, now)
+        self.event_log.on_node_gone(name, now)
         self._attempts.on_node_gone(name, was_draining, now)
         self.actors.on_node_gone(name, now)
-        self._crew.on_node_gone(name, now)
+        self._replica_launcher.on_node_gone(name, now)
         self.services.touch()
 
     def _on_register(self, link: Link, message: m.Register, now: Instant) -> list[Effect]:
@@ -201,7 +208,7 @@ class Coordinator:
         joining = self.registry.on_register(link, message, now)
         # Superseded commands are killed before the echo can extend their fence.
         effects += self._attempts.on_register(link, message, was_draining, now)
-        effects += self.actors.on_register(link, message, now) + self._crew.on_register(link, message, now)
+        effects += self.actors.on_register(link, message, now) + self._replica_launcher.on_register(link, message, now)
         self.services.touch()
         return [*effects, *_echo(link, message.status), Send(link, self.queues.rules()), *joining]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from cluster_mgr.control.peer_groups import Cells
+from cluster_mgr.control.peer_groups import PeerGroups
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.scheduling.cluster_view import NodeView
-from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.scheduling.lease_table import LeaseTable
 from cluster_mgr.store_effects import Save, StoredNode
 from lease_core import limits
 from lease_core.effects import CloseLink, Effect, Link, Send, log
@@ -17,7 +17,7 @@ from lease_core.errors import ErrorCode
 from lease_core.messages import Cordon, Drain, Refused, Register, Registered, Status, Uncordon, refuse_protocol
 from lease_core.model.leases import Instant
 from lease_core.model.nodes import GONE, DrainProgress, DrainReason, Mark, NodeInfo, NodeLoad, NodeSpec, NodeState
-from lease_core.model.resources import Room
+from lease_core.model.resources import NodeResources
 
 # A link that closes this long after the last heartbeat has timed out, and the agent may come back.
 # One that closes sooner was closed by the agent's death.
@@ -36,11 +36,11 @@ class _Record:
     polled: int = 0
 
 
-class Registry:
+class NodeRegistry:
     def __init__(
         self,
         manager: ClusterLeaseManager,
-        holdings: Holdings,
+        lease_table: LeaseTable,
         on_gone: Callable[[str, bool, Instant], None],
         now: Instant,
     ) -> None:
@@ -48,8 +48,10 @@ class Registry:
         self._on_gone = on_gone
         self._manager = manager
         self._view = manager.view
-        self._holdings = holdings
-        self.cells = Cells(self._view, lambda name: NodeInfo(self._view.nodes[name].spec, self._view.nodes[name].load))
+        self._lease_table = lease_table
+        self.peer_groups = PeerGroups(
+            self._view, lambda name: NodeInfo(self._view.nodes[name].spec, self._view.nodes[name].load)
+        )
         self._records: dict[str, _Record] = {}
         self._gone: OrderedDict[str, None] = OrderedDict()
         self._checked_at = now
@@ -116,7 +118,7 @@ class Registry:
         node = self._view.add(spec, message.status.load, link)
         self._manager.shares.add_capacity(spec.total)
         self._view.set_copies(node, message.blobs, ())
-        self.cells.join(spec.name)
+        self.peer_groups.join(spec.name)
         self.on_status(node, message.status, now)
         if record and reply.mark is not None:
             # Until the agent confirms it, in case this link closes first.
@@ -133,9 +135,9 @@ class Registry:
         if was != (record.mark, record.message, record.mark_is_news, status.load.state):
             self._touched[node.name] = None
         for lease_id in status.ended:
-            self._holdings.remove(node.name, lease_id)
+            self._lease_table.remove(node.name, lease_id)
         for info in status.leases:
-            self._holdings.put(info, now)
+            self._lease_table.put(info, now)
         if status.load.state is NodeState.LEFT:
             return self._retire(node, NodeState.LEFT, now)
         self._manager.on_load(node, status.load, status.settled)
@@ -143,7 +145,7 @@ class Registry:
         if node.load is not before and not (
             before.contended and node.load.contended and before.state is node.load.state
         ):
-            self.cells.on_changed(node.name, urgent=node.load.state is not before.state)
+            self.peer_groups.on_changed(node.name, urgent=node.load.state is not before.state)
         if node.load.state is not before.state:
             return [log(f"node {node.load.state}", node=node.name, **_drain_fields(status.drain))]
         return []
@@ -203,15 +205,15 @@ class Registry:
 
     def _take_out(self, node: NodeView) -> None:
         self._manager.on_unreachable(node)
-        self._holdings.clear(node.name)
+        self._lease_table.clear(node.name)
         self._view.set_copies(node, (), list(node.blobs))
-        self.cells.leave(node.name)
+        self.peer_groups.leave(node.name)
         if node.load.state not in GONE:
             self._manager.shares.add_capacity(node.spec.total, -1)
 
 
-def _nothing_of(spec: NodeSpec) -> Room:
-    return Room(gpus=(0,) * len(spec.gpu_ids), custom=tuple((name, 0) for name, _ in spec.total.custom))
+def _nothing_of(spec: NodeSpec) -> NodeResources:
+    return NodeResources(gpus=(0,) * len(spec.gpu_ids), custom=tuple((name, 0) for name, _ in spec.total.custom))
 
 
 def _drain_fields(drain: DrainProgress | None) -> dict[str, object]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.store_effects import Saved, Table, save_row
-from cluster_mgr.workloads.jobs.controller import Board
+from cluster_mgr.workloads.jobs.controller import JobController
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Send, log
@@ -22,10 +22,10 @@ class StoredQueue:
 
 
 class Queues:
-    def __init__(self, manager: ClusterLeaseManager, board: Board, saved: Saved) -> None:
+    def __init__(self, manager: ClusterLeaseManager, job_controller: JobController, saved: Saved) -> None:
         self._manager = manager
         self._shares = manager.shares
-        self._board = board
+        self._job_controller = job_controller
         self._numbers = {DEFAULT_QUEUE: 0}
         for stored in sorted(saved.read(Table.QUEUES, StoredQueue).values(), key=lambda stored: stored.number):
             self._numbers[stored.spec.name] = stored.number
@@ -42,7 +42,7 @@ class Queues:
             return m.Refused(ErrorCode.LIMIT_EXCEEDED, f"there are {limits.MAX_QUEUES:,} queues, which is the limit")
         if order.name == DEFAULT_QUEUE:
             return m.Refused(ErrorCode.INVALID, "the default queue cannot be deleted")
-        jobs = (job for job in self._board.jobs.values() if not job.has_ended)
+        jobs = (job for job in self._job_controller.jobs.values() if not job.has_ended)
         accounts = [*(job.spec.request.account for job in jobs), *(g.account for g in self._manager.line.groups())]
         if (
             self._shares.held(order.name)

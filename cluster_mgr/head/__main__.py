@@ -20,51 +20,55 @@ from random import Random
 
 import structlog
 
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from cluster_mgr.head.advertised_address import host_to_dial
 from cluster_mgr.head.store.schema import Store, StoreError
 from cluster_mgr.head.store.sqlite import SqliteStore
-from cluster_mgr.head.store.writer import Keeper
-from cluster_mgr.head.web.listener import Door
+from cluster_mgr.head.store.writer import StoreWriter
+from cluster_mgr.head.web.listener import LazyHttpListener
 from cluster_mgr.objects.directory import DeleteBlob
 from cluster_mgr.store_effects import StoreEffect, UnreadableRow
 from lease_core.addresses import join_address, split_address
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.effects import Effect, Link, Send
 from lease_core.messages import Answer, Ask, FindDashboard, Message
-from lease_core.process_config import HeadLaunch
-from lease_core.server import daemon as process
-from lease_core.server.blob_store import BlobFolder
+from lease_core.process_config import HeadConfig
+from lease_core.server import daemon
+from lease_core.server.blob_store import DiskBlobStore
 from lease_core.server.daemon import StartupError
-from lease_core.server.driver import Host
+from lease_core.server.driver import StateMachineDriver
 from lease_core.server.grpc_server import Server, check_port
 
 _REOPEN_EVERY_S = 1.0
 
 
-class _Head(Host):
+class _Head(StateMachineDriver):
     def __init__(
-        self, coordinator: Coordinator, keeper: Keeper, delete_blob: Callable[[str], None], door: Door
+        self,
+        head_state: HeadState,
+        store_writer: StoreWriter,
+        delete_blob: Callable[[str], None],
+        http_listener: LazyHttpListener,
     ) -> None:
-        super().__init__(coordinator)
-        self._keeper = keeper
+        super().__init__(head_state)
+        self._store_writer = store_writer
         self._delete_blob = delete_blob
-        self._door = door
+        self._http_listener = http_listener
 
     def receive(self, link: Link, message: Message) -> None:
         if type(message) is Ask and type(message.message) is FindDashboard:
-            self.carry_out(Send(link, Answer(message.number, self._door.find())))
+            self.carry_out(Send(link, Answer(message.number, self._http_listener.find())))
         else:
             super().receive(link, message)
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, StoreEffect):
-            self._keeper.take(effect)
+            self._store_writer.take(effect)
         elif isinstance(effect, DeleteBlob):
-            if self._keeper.is_leader:
+            if self._store_writer.is_leader:
                 self._delete_blob(effect.blob_id)
         # Checked for each message, since a head that wakes from a freeze has events waiting.
-        elif not isinstance(effect, Send) or self._keeper.is_leader:
+        elif not isinstance(effect, Send) or self._store_writer.is_leader:
             super().carry_out(effect)
 
     def order(self, message: Message) -> None:
@@ -72,72 +76,72 @@ class _Head(Host):
         self.receive("", Ask(0, message))
 
 
-async def serve(launch: HeadLaunch) -> None:
+async def serve(launch: HeadConfig) -> None:
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     try:
         with ExitStack() as cleanup:
-            await process.first_of(launch, stopped.wait(), _lead(launch, stopped, cleanup))
+            await daemon.first_of(launch, stopped.wait(), _lead(launch, stopped, cleanup))
     except StoreError as error:
         raise StartupError(str(error)) from None
     if launch.scratch and os.getppid() != launch.parent_pid:
         shutil.rmtree(launch.scratch, ignore_errors=True)
 
 
-async def _lead(launch: HeadLaunch, stopped: asyncio.Event, cleanup: ExitStack) -> None:
+async def _lead(launch: HeadConfig, stopped: asyncio.Event, cleanup: ExitStack) -> None:
     host_name, port = split_address("--listen", launch.listen)
     # A standby does not listen, so that agents pass it by at once. Its mistakes must show now, though.
     check_port(host_name, port)
     # Now, as a lookup can be slow, and a term is short.
-    security, public_host = Security(launch.token), host_to_dial(host_name)
-    credentials, door = security.server_credentials(host_name), Door(launch, security)
+    security, public_host = ChannelCredentials(launch.token), host_to_dial(host_name)
+    credentials, http_listener = security.server_credentials(host_name), LazyHttpListener(launch, security)
     store = await _open_store(launch)
-    keeper = Keeper(store)
-    await keeper.become_leader()
+    store_writer = StoreWriter(store)
+    await store_writer.become_leader()
     blobs = _open_blobs(launch, cleanup)
     saved = replace(store.load(), blobs=sorted(blobs.sizes))
     try:
-        coordinator = Coordinator(Random(), time.monotonic(), saved, time.time() - time.monotonic())
+        head_state = HeadState(Random(), time.monotonic(), saved, time.time() - time.monotonic())
     except UnreadableRow as error:
         raise store.damaged(str(error)) from None
-    head = _Head(coordinator, keeper, blobs.delete, door)
-    blobs.on_stored = lambda blob_id: coordinator.blobs.on_stored(blob_id, time.monotonic())
+    head = _Head(head_state, store_writer, blobs.delete, http_listener)
+    blobs.on_stored = lambda blob_id: head_state.blobs.on_stored(blob_id, time.monotonic())
     server = Server(host_name, port, launch.token, credentials)
-    door.open()
+    http_listener.open()
     await server.start(head, blobs)
     address = join_address(public_host, server.port)
     structlog.get_logger().info(
-        "head serving", address=address, store=store.name, tls=credentials is not None, dashboard=door.url
+        "head serving", address=address, store=store.name, tls=credentials is not None, dashboard=http_listener.url
     )
     if launch.banner:
         print(launch.banner.replace("{address}", address), flush=True)
-    process.announce(launch, address=address)
-    process.at_exit.append(keeper.resign)
-    await process.first_of(
+    daemon.announce(launch, address=address)
+    daemon.at_exit.append(store_writer.resign)
+    await daemon.first_of(
         launch,
         head.tick(),
-        keeper.keep(head.carry_out, head.order),
-        keeper.until_lapsed(),
-        door.serve(head, coordinator),
+        store_writer.keep(head.carry_out, head.order),
+        store_writer.until_lapsed(),
+        http_listener.serve(head, head_state),
     )
-    if not keeper.is_leader and not stopped.is_set():
+    if not store_writer.is_leader and not stopped.is_set():
         structlog.get_logger().warning("no longer the active head; starting again as a standby")
         # A new process has nothing left that it could act on.
         again = replace(launch, ready_fd=None, banner="", is_restart=True)
         os.execve(sys.executable, sys.orig_argv, again.environment())
 
 
-def _open_blobs(launch: HeadLaunch, cleanup: ExitStack) -> BlobFolder:
+def _open_blobs(launch: HeadConfig, cleanup: ExitStack) -> DiskBlobStore:
     folder = launch.blob_folder or (launch.store and f"{launch.store}.blobs")
     try:
         path = Path(folder or cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leaselet-")))
-        return BlobFolder(path, launch.blob_bytes, "the head's blob folder", is_durable=bool(folder))
+        return DiskBlobStore(path, launch.blob_bytes, "the head's blob folder", is_durable=bool(folder))
     except OSError as error:
         raise StartupError(f"cannot keep blobs in {folder}: {error.strerror}; see --blob-dir") from None
 
 
-async def _open_store(launch: HeadLaunch) -> Store:
+async def _open_store(launch: HeadConfig) -> Store:
     if launch.store is None or "://" not in launch.store:
         return SqliteStore(Path(launch.store) if launch.store else None)
     if not launch.store.startswith(("postgresql://", "postgres://")):
@@ -158,5 +162,5 @@ async def _open_store(launch: HeadLaunch) -> Store:
 
 
 if __name__ == "__main__":
-    settings = HeadLaunch.take()
-    process.run(settings, lambda: serve(settings))
+    settings = HeadConfig.take()
+    daemon.run(settings, lambda: serve(settings))

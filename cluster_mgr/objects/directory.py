@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from random import Random
 
-from cluster_mgr.scheduling.cluster_view import NodeView, View
+from cluster_mgr.scheduling.cluster_view import ClusterView, NodeView
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
@@ -18,10 +18,10 @@ class DeleteBlob(Effect, frozen=True):
     blob_id: str
 
 
-class BlobIndex:
+class ObjectDirectory:
     """The head has a copy of every blob that is referred to, so no node ever has the last."""
 
-    def __init__(self, view: View, random: Random, kept: Iterable[str], now: Instant) -> None:
+    def __init__(self, view: ClusterView, random: Random, kept: Iterable[str], now: Instant) -> None:
         self._view = view
         self._random = random
         self._kept: set[str] = set()
@@ -64,9 +64,9 @@ class BlobIndex:
     def on_link_closed(self, link: Link, is_for_good: bool, now: Instant) -> None:
         self.unpin(self._held_by.pop(link, ()), now, limits.BLOB_GRACE_S if is_for_good else limits.BLOB_ORPHAN_S)
 
-    def locate(self, asker: NodeView, blob_id: str) -> m.Located:
+    def locate(self, reply_handle: NodeView, blob_id: str) -> m.Located:
         nodes = (self._view.nodes[name] for name in sorted(self._view.copies.get(blob_id, ())))
-        peers = [node.spec.address for node in nodes if node.link and node is not asker]
+        peers = [node.spec.address for node in nodes if node.link and node is not reply_handle]
         return m.Located(
             blob_id, tuple(self._random.sample(peers, min(len(peers), _SOURCES_OFFERED))), blob_id in self._kept
         )

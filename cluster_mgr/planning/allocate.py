@@ -3,17 +3,17 @@
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
+from cluster_mgr.planning import gang_placement
 from cluster_mgr.planning.plan import Plan
 from cluster_mgr.scheduling.cluster_view import NodeView
 from cluster_mgr.scheduling.fair_share import serve_fairly
-from cluster_mgr.scheduling.pending import Group, Ticket
+from cluster_mgr.scheduling.pending import PendingRequest, SchedulingClass
 from lease_core.effects import Effect
 from lease_core.messages import rank_id
 from lease_core.model.leases import Instant
 
 
-class Starter:
+class Allocator:
     def __init__(self, manager: ClusterLeaseManager) -> None:
         self._manager = manager
         self._view = manager.view
@@ -22,23 +22,23 @@ class Starter:
         # How many more leases this pass may place. A gang that has begun is finished regardless.
         self.allowance = 0
 
-    def serve(self, groups: list[Group], now: Instant, skipped: set[Ticket]) -> list[Effect]:
+    def serve(self, groups: list[SchedulingClass], now: Instant, skipped: set[PendingRequest]) -> list[Effect]:
         """In fair order. A gang's minimum is one turn, and each rank above it another."""
         effects: list[Effect] = []
-        growing: dict[Ticket, Plan] = {}
+        growing: dict[PendingRequest, Plan] = {}
 
-        def take_turn(ticket: Ticket) -> bool:
-            if self.allowance <= 0 and ticket not in growing:
+        def take_turn(pending: PendingRequest) -> bool:
+            if self.allowance <= 0 and pending not in growing:
                 return False
-            if ticket.sponsor is None:
-                effects.extend(placed := self.start(ticket, now))
+            if pending.listener is None:
+                effects.extend(placed := self.start(pending, now))
                 self.allowance -= len(placed)
                 return bool(placed)
-            plan = growing.pop(ticket, None) or Plan(self._manager)
-            if self._grow(ticket, plan) and len(plan.allocated) < (ticket.gang or layout.ALONE).size:
-                growing[ticket] = plan
+            plan = growing.pop(pending, None) or Plan(self._manager)
+            if self._grow(pending, plan) and len(plan.allocated) < (pending.gang or gang_placement.ALONE).size:
+                growing[pending] = plan
             elif plan.allocated:
-                effects.extend(self._launch(ticket, plan, now))
+                effects.extend(self._launch(pending, plan, now))
             else:
                 return False
             return True
@@ -46,37 +46,37 @@ class Starter:
         serve_fairly(self._manager.line, groups, self._manager.shares, take_turn, skipped.__contains__)
         return effects
 
-    def start(self, ticket: Ticket, now: Instant) -> list[Effect]:
+    def start(self, pending: PendingRequest, now: Instant) -> list[Effect]:
         """Out of its turn. The ticket stays in the line if it does not fit."""
-        request = ticket.request
-        if ticket.sponsor is None:
+        request = pending.request
+        if pending.listener is None:
             is_allowed = self._manager.shares.allows(request.account, request.shape.demand, 1)
-            return self._manager.place(ticket, now) if is_allowed else []
+            return self._manager.place(pending, now) if is_allowed else []
         plan = Plan(self._manager)
-        while len(plan.allocated) < (ticket.gang or layout.ALONE).size and self._grow(ticket, plan):
+        while len(plan.allocated) < (pending.gang or gang_placement.ALONE).size and self._grow(pending, plan):
             pass
-        return self._launch(ticket, plan, now) if plan.allocated else []
+        return self._launch(pending, plan, now) if plan.allocated else []
 
-    def _grow(self, ticket: Ticket, plan: Plan) -> bool:
-        if ticket.parts:
-            return self._place_parts(ticket, plan)
-        request, gang = ticket.request, ticket.gang or layout.ALONE
+    def _grow(self, pending: PendingRequest, plan: Plan) -> bool:
+        if pending.parts:
+            return self._place_parts(pending, plan)
+        request, gang = pending.request, pending.gang or gang_placement.ALONE
         count = gang.per_node if plan.allocated else gang.minimum
         if not self._manager.shares.allows(request.account, request.shape.demand, count):
             return False
         if gang.size == 1:
             nodes = [node] if (node := self._manager.placer.choose(request)) else []
         else:
-            found = layout.with_room(self._view, request.shape, request.prefer_node)
-            offers = list(found) if plan.allocated else layout.enough(gang, found)
-            nodes = layout.lay_out(gang, count, offers, (node for node, _ in plan.allocated))
+            found = gang_placement.with_room(self._view, request.shape, request.prefer_node)
+            offers = list(found) if plan.allocated else gang_placement.enough(gang, found)
+            nodes = gang_placement.lay_out(gang, count, offers, (node for node, _ in plan.allocated))
         for node in nodes:
             plan.allocate(node, replace(request, id=rank_id(request.id, len(plan.allocated))))
         return bool(nodes)
 
-    def _place_parts(self, ticket: Ticket, plan: Plan) -> bool:
+    def _place_parts(self, pending: PendingRequest, plan: Plan) -> bool:
         """Together where there is room, so that a drain touches few groups."""
-        for part in ticket.parts:
+        for part in pending.parts:
             beside = plan.allocated[-1][0].name if plan.allocated else ""
             is_allowed = self._manager.shares.allows(part.account, part.shape.demand, 1)
             node = (
@@ -90,23 +90,23 @@ class Starter:
             plan.allocate(node, replace(part, id=rank_id(part.id, 0)))
         return True
 
-    def _launch(self, ticket: Ticket, plan: Plan, now: Instant) -> list[Effect]:
-        assert ticket.sponsor
+    def _launch(self, pending: PendingRequest, plan: Plan, now: Instant) -> list[Effect]:
+        assert pending.listener
         nodes = [node for node, _ in plan.allocated]
         self.allowance -= len(nodes)
-        if ticket.gang:
-            self.overtaken_through = self._manager.tickets_made
-            nodes = self._renumber(ticket, plan, nodes)
-        self._manager.shares.on_served(ticket.request.account)
-        self._manager.line.remove(ticket)
-        return plan.commit() + ticket.sponsor.on_placed(ticket, nodes, now)
+        if pending.gang:
+            self.overtaken_through = self._manager.pending_requests_made
+            nodes = self._renumber(pending, plan, nodes)
+        self._manager.shares.on_served(pending.request.account)
+        self._manager.line.remove(pending)
+        return plan.commit() + pending.listener.on_placed(pending, nodes, now)
 
-    def _renumber(self, ticket: Ticket, plan: Plan, nodes: list[NodeView]) -> list[NodeView]:
+    def _renumber(self, pending: PendingRequest, plan: Plan, nodes: list[NodeView]) -> list[NodeView]:
         """Each node's ranks follow one another, as `torchrun` has them."""
         places = {node: place for place, node in enumerate(dict.fromkeys(nodes))}
         if nodes == (nodes := sorted(nodes, key=places.__getitem__)):
             return nodes
         plan.discard()
         for rank, node in enumerate(nodes):
-            plan.allocate(node, replace(ticket.request, id=rank_id(ticket.id, rank)))
+            plan.allocate(node, replace(pending.request, id=rank_id(pending.id, rank)))
         return nodes

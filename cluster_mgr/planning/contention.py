@@ -1,7 +1,7 @@
 """Marks the nodes that a waiting request could use, so that nothing overtakes the head's line there."""
 
-from cluster_mgr.scheduling.cluster_view import View
-from cluster_mgr.scheduling.pending import WaitingLine
+from cluster_mgr.scheduling.cluster_view import ClusterView
+from cluster_mgr.scheduling.pending import PendingRequests
 from lease_core.effects import Effect, Send
 from lease_core.messages import Contended
 from lease_core.model.leases import Instant, Shape
@@ -12,7 +12,7 @@ _SWEEP_EVERY_S = 0.1
 
 
 class Contention:
-    def __init__(self, view: View, line: WaitingLine) -> None:
+    def __init__(self, view: ClusterView, line: PendingRequests) -> None:
         self._view = view
         self._line = line
         self._marked: set[str] = set()

@@ -2,12 +2,12 @@
 
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.scheduling.fair_share import with_slot
-from cluster_mgr.scheduling.lease_table import Holding, Holdings
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.lease_table import HeldLease, LeaseTable
+from cluster_mgr.scheduling.pending import PendingRequest
 from lease_core.effects import Effect, log
 from lease_core.errors import ErrorCode
 from lease_core.model.leases import Instant
-from lease_core.model.resources import Room
+from lease_core.model.resources import NodeResources
 from lease_core.names import some
 
 # Nodes report lazily, so a deadlock must be seen twice, this far apart.
@@ -15,40 +15,40 @@ _CHECK_EVERY_S = 0.5
 
 
 class DeadlockWatch:
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings) -> None:
+    def __init__(self, manager: ClusterLeaseManager, lease_table: LeaseTable) -> None:
         self._manager = manager
         self._view = manager.view
-        self._holdings = holdings
+        self._lease_table = lease_table
         self._check_at: Instant = 0.0
-        self._suspected: set[Ticket] = set()
+        self._suspected: set[PendingRequest] = set()
 
     def check(self, now: Instant) -> list[Effect]:
         if now < self._check_at:
             return []
         self._check_at = now + _CHECK_EVERY_S
-        stuck, waiting = self._find() if self._holdings.blocked and self._manager.line else ({}, {})
-        tickets = {ticket for parent in stuck for ticket in waiting.get(parent, ())}
-        confirmed, self._suspected = tickets & self._suspected, tickets
+        stuck, waiting = self._find() if self._lease_table.blocked and self._manager.line else ({}, {})
+        pending_requests = {pending for parent in stuck for pending in waiting.get(parent, ())}
+        confirmed, self._suspected = pending_requests & self._suspected, pending_requests
         if not confirmed:
             return []
         # One parent's failure may be enough to let the others through.
         self._suspected = set()
-        youngest = max(confirmed, key=Ticket.seniority)
+        youngest = max(confirmed, key=PendingRequest.seniority)
         why = self._explain(youngest, stuck)
         effects: list[Effect] = [log("deadlock", lease=youngest.id, why=why)]
-        for ticket in waiting[youngest.request.parent]:
-            effects += self._manager.fail(ticket, ErrorCode.DEADLOCK, why, now)
+        for pending in waiting[youngest.request.parent]:
+            effects += self._manager.fail(pending, ErrorCode.DEADLOCK, why, now)
         return effects
 
-    def _find(self) -> tuple[dict[str, Holding], dict[str, list[Ticket]]]:
+    def _find(self) -> tuple[dict[str, HeldLease], dict[str, list[PendingRequest]]]:
         """Takes every blocked parent to be stuck, and then strikes out those with a child that can get on."""
-        stuck = {holding.info.id: holding for holding in self._holdings.blocked}
-        waiting: dict[str, list[Ticket]] = {}
+        stuck = {holding.info.id: holding for holding in self._lease_table.blocked}
+        waiting: dict[str, list[PendingRequest]] = {}
         children: dict[str, list[str]] = {}
-        for ticket in self._manager.tickets.values():
-            if ticket.request.parent in stuck:
-                waiting.setdefault(ticket.request.parent, []).append(ticket)
-        for holding in self._holdings:
+        for pending in self._manager.pending_requests.values():
+            if pending.request.parent in stuck:
+                waiting.setdefault(pending.request.parent, []).append(pending)
+        for holding in self._lease_table:
             children.setdefault(holding.info.parent, []).append(holding.info.id)
         while True:
             rooms = self._rooms(stuck)
@@ -57,42 +57,44 @@ class DeadlockWatch:
                 for parent in stuck
                 if (parent not in waiting and parent not in children)
                 or any(child not in stuck for child in children.get(parent, ()))
-                or any(self._could_start(ticket, rooms, stuck) for ticket in waiting.get(parent, ()))
+                or any(self._could_start(pending, rooms, stuck) for pending in waiting.get(parent, ()))
             ]
             if not free:
                 return stuck, waiting
             for parent in free:
                 del stuck[parent]
 
-    def _rooms(self, stuck: dict[str, Holding]) -> dict[str, Room]:
-        rooms: dict[str, Room] = {}
+    def _rooms(self, stuck: dict[str, HeldLease]) -> dict[str, NodeResources]:
+        rooms: dict[str, NodeResources] = {}
         for info in (holding.info for holding in stuck.values()):
             node = self._view.nodes[info.node]
             rooms[node.name] = rooms.get(node.name, node.spec.total).take(info.demand, node.devices(info.gpu_ids))
         return rooms
 
-    def _could_start(self, ticket: Ticket, rooms: dict[str, Room], stuck: dict[str, Holding]) -> bool:
+    def _could_start(
+        self, pending: PendingRequest, rooms: dict[str, NodeResources], stuck: dict[str, HeldLease]
+    ) -> bool:
         """Once all else has ended, on any node that is known: one that is out of use may come back."""
-        shape, feasible = ticket.request.shape, self._view.feasible(ticket.request.shape)
+        shape, feasible = pending.request.shape, self._view.feasible(pending.request.shape)
         fits = not feasible or any(name not in rooms or rooms[name].fits(shape.demand) for name in feasible)
-        return bool(ticket.sent_to) or (fits and not self._over_cap(ticket, stuck))
+        return bool(pending.sent_to) or (fits and not self._over_cap(pending, stuck))
 
-    def _over_cap(self, ticket: Ticket, stuck: dict[str, Holding]) -> bool:
-        queue = ticket.request.account.queue
+    def _over_cap(self, pending: PendingRequest, stuck: dict[str, HeldLease]) -> bool:
+        queue = pending.request.account.queue
         spec = self._manager.shares.queues.get(queue)
         if spec is None or not spec.cap:
             return False
         demands = [holding.info.demand for holding in stuck.values() if holding.info.account.queue == queue]
-        amounts = [dict(with_slot(demand)) for demand in (ticket.request.shape.demand, *demands)]
+        amounts = [dict(with_slot(demand)) for demand in (pending.request.shape.demand, *demands)]
         return any(name in amounts[0] and sum(each.get(name, 0) for each in amounts) > cap for name, cap in spec.cap)
 
-    def _explain(self, ticket: Ticket, stuck: dict[str, Holding]) -> str:
-        request, feasible = ticket.request, self._view.feasible(ticket.request.shape)
+    def _explain(self, pending: PendingRequest, stuck: dict[str, HeldLease]) -> str:
+        request, feasible = pending.request, self._view.feasible(pending.request.shape)
         rooms = self._rooms(stuck)
         lacks = sorted({name for node in feasible if node in rooms for name in rooms[node].lacks(request.shape.demand)})
         scarce = (
             f"the cap of queue {request.account.queue} is"
-            if self._over_cap(ticket, stuck)
+            if self._over_cap(pending, stuck)
             else f"the {' and '.join(lacks)} are"
         )
         holders = some(f"{id} on {holding.info.node}" for id, holding in stuck.items())

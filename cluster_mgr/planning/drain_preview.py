@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
+from cluster_mgr.planning import gang_placement
 from cluster_mgr.planning.plan import Plan
-from cluster_mgr.scheduling.lease_table import Holding, Holdings
+from cluster_mgr.scheduling.lease_table import HeldLease, LeaseTable
 from lease_core.model.jobs import Gang
 from lease_core.model.leases import GRANTED, LeaseKind, LeaseRequest
 from lease_core.model.nodes import Move
@@ -14,17 +14,17 @@ from lease_core.model.nodes import Move
 JobOf = Callable[[str], tuple[str, Gang | None, list[str]] | None]
 
 
-def preview_drain(names: set[str], manager: ClusterLeaseManager, holdings: Holdings, job_of: JobOf) -> list[Move]:
+def preview_drain(names: set[str], manager: ClusterLeaseManager, lease_table: LeaseTable, job_of: JobOf) -> list[Move]:
     plan, units = Plan(manager), []
     for name in sorted(names):
-        for holding in holdings.on_node(name):
+        for holding in lease_table.on_node(name):
             if holding not in plan.evicted:
                 label, gang, ids = job_of(holding.info.id) or (holding.info.id, None, [])
                 # A gang restarts whole, so it frees its room on the other nodes too.
-                ranks = list(filter(None, map(holdings.find, ids))) or [holding]
+                ranks = list(filter(None, map(lease_table.find, ids))) or [holding]
                 for rank in ranks:
                     plan.evict(rank)
-                units.append((label, gang or layout.ALONE, ranks))
+                units.append((label, gang or gang_placement.ALONE, ranks))
     # Oldest first, as they would be in the line.
     units.sort(key=lambda unit: unit[2][0].since)
     moves = [_move(*unit, names, manager, plan) for unit in units]
@@ -33,12 +33,12 @@ def preview_drain(names: set[str], manager: ClusterLeaseManager, holdings: Holdi
 
 
 def _move(
-    label: str, gang: Gang, ranks: list[Holding], names: set[str], manager: ClusterLeaseManager, plan: Plan
+    label: str, gang: Gang, ranks: list[HeldLease], names: set[str], manager: ClusterLeaseManager, plan: Plan
 ) -> Move:
     info = ranks[0].info
-    others = [node for node in layout.in_use(manager.view, info.shape) if node.name not in names]
+    others = [node for node in gang_placement.in_use(manager.view, info.shape) if node.name not in names]
     offers = [(node, node.future_room().times(info.shape.demand)) for node in others]
-    nodes = layout.lay_out(gang, gang.size, offers) or layout.lay_out(gang, gang.minimum, offers)
+    nodes = gang_placement.lay_out(gang, gang.size, offers) or gang_placement.lay_out(gang, gang.minimum, offers)
     if info.shape.node:
         note = "it is pinned there, so it cannot run again"
     elif info.kind is LeaseKind.COMMAND and not info.account.rerun and info.state in GRANTED:
@@ -47,11 +47,13 @@ def _move(
         note = "its state would wait at the head for room"
     elif nodes:
         note = "its owner is told, and must ask again" if info.kind is LeaseKind.RAW else ""
-    elif layout.lay_out(gang, gang.minimum, [(node, node.spec.total.times(info.shape.demand)) for node in others]):
+    elif gang_placement.lay_out(
+        gang, gang.minimum, [(node, node.spec.total.times(info.shape.demand)) for node in others]
+    ):
         note = "it would wait for room"
     else:
         note = "no other node in use fits it; it would wait for one"
     for node in nodes:
-        plan.promise(node, LeaseRequest(info.id, info.shape, info.account))
+        plan.nomination(node, LeaseRequest(info.id, info.shape, info.account))
     sources = tuple(dict.fromkeys(rank.info.node for rank in ranks))
     return Move(label, info.account.user, info.shape.demand, sources, tuple(dict.fromkeys(n.name for n in nodes)), note)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from cluster_mgr.scheduling.cluster_view import NodeView, View
+from cluster_mgr.scheduling.cluster_view import ClusterView, NodeView
 from lease_core.model.jobs import Gang, Layout
 from lease_core.model.leases import Shape
 
@@ -14,7 +14,7 @@ Offer = tuple[NodeView, int]
 ALONE = Gang(1, 1)
 
 
-def with_room(view: View, shape: Shape, preferred: str) -> Iterator[Offer]:
+def with_room(view: ClusterView, shape: Shape, preferred: str) -> Iterator[Offer]:
     """The nodes that have room now: the preferred one, and then in the order of the shape's strategy."""
     ranked = () if shape.node else (name for _, name in view.candidates(shape).ranked if name != preferred)
     for name in chain([shape.node or preferred], ranked):
@@ -33,12 +33,12 @@ def enough(gang: Gang, offers: Iterable[Offer]) -> list[Offer]:
     return taken
 
 
-def in_use(view: View, shape: Shape) -> list[NodeView]:
+def in_use(view: ClusterView, shape: Shape) -> list[NodeView]:
     """The nodes that fit the shape and take grants, full or not."""
     return [node for name in sorted(view.feasible(shape)) if view.takes_grants(node := view.nodes[name])]
 
 
-def could_ever_fit(view: View, shape: Shape, gang: Gang) -> bool:
+def could_ever_fit(view: ClusterView, shape: Shape, gang: Gang) -> bool:
     nodes = (view.nodes[name] for name in view.feasible(shape))
     return bool(
         lay_out(gang, gang.minimum, enough(gang, ((node, node.spec.total.times(shape.demand)) for node in nodes)))

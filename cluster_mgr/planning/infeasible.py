@@ -2,7 +2,7 @@
 
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.planning.wait_reasons import explain_impossible
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.pending import PendingRequest
 from lease_core.effects import Effect, log
 from lease_core.errors import ErrorCode
 from lease_core.model.leases import Instant
@@ -24,12 +24,12 @@ class InfeasibleWatch:
         line = self._manager.line
         for group in line.groups():
             if why := explain_impossible(group, self._manager):
-                for ticket in [ticket for ticket in line.oldest_first(group) if self._is_overdue(ticket, now)]:
-                    effects.append(log("request infeasible", lease=ticket.name or ticket.id, why=why))
-                    effects += self._manager.fail(ticket, ErrorCode.INFEASIBLE, why, now)
+                for pending in [pending for pending in line.oldest_first(group) if self._is_overdue(pending, now)]:
+                    effects.append(log("request infeasible", lease=pending.name or pending.id, why=why))
+                    effects += self._manager.fail(pending, ErrorCode.INFEASIBLE, why, now)
         return effects
 
-    def _is_overdue(self, ticket: Ticket, now: Instant) -> bool:
-        patience_s = ticket.request.infeasible_after_s
+    def _is_overdue(self, pending: PendingRequest, now: Instant) -> bool:
+        patience_s = pending.request.infeasible_after_s
         # A request can be older than this head, whose nodes need time to come back.
-        return patience_s is not None and now >= max(ticket.since, self._started_at) + patience_s
+        return patience_s is not None and now >= max(pending.since, self._started_at) + patience_s

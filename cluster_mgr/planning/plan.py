@@ -4,11 +4,11 @@ from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.scheduling.cluster_view import NodeView
-from cluster_mgr.scheduling.lease_table import Holding
+from cluster_mgr.scheduling.lease_table import HeldLease
 from lease_core.effects import Effect, Send, log
 from lease_core.messages import Recall
 from lease_core.model.leases import LeaseRequest
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 
 
 class Plan:
@@ -20,17 +20,17 @@ class Plan:
         self.allocated: list[tuple[NodeView, str]] = []
         self._promised: dict[str, list[tuple[NodeView, str]]] = {}
         # Each with the time that it is given to leave. None: until its running call ends.
-        self.evicted: dict[Holding, float | None] = {}
+        self.evicted: dict[HeldLease, float | None] = {}
 
     def allocate(self, node: NodeView, request: LeaseRequest) -> None:
         if self._manager.propose(node, request):
             self.allocated.append((node, request.id))
 
-    def promise(self, node: NodeView, request: LeaseRequest, part: Demand | None = None) -> None:
+    def nomination(self, node: NodeView, request: LeaseRequest, part: ResourceRequest | None = None) -> None:
         """Holds room that is still to come free, for one more of the request's ranks. With `part`, just that much."""
-        self._view.promises_made += 1
+        self._view.nominations_made += 1
         # No lease id has a space in it.
-        key = f"promise {self._view.promises_made}"
+        key = f"promise {self._view.nominations_made}"
         if part is None:
             self._manager.propose(node, replace(request, id=key))
         else:
@@ -40,7 +40,7 @@ class Plan:
     def unpromise(self, request_id: str) -> None:
         self._withdraw(self._promised.pop(request_id, []))
 
-    def evict(self, holding: Holding, deadline_s: float | None = None) -> None:
+    def evict(self, holding: HeldLease, deadline_s: float | None = None) -> None:
         info = holding.info
         node = self._view.nodes[info.node]
         if info.id not in node.leaving:

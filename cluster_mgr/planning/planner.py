@@ -1,14 +1,14 @@
 """The head's pass over its line: promises, the reservation, fair order, backfill, and then taking room back."""
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
-from cluster_mgr.planning.allocate import Starter
+from cluster_mgr.planning import gang_placement
+from cluster_mgr.planning.allocate import Allocator
 from cluster_mgr.planning.gang_reservation import Reservation
 from cluster_mgr.planning.plan import Plan
-from cluster_mgr.planning.preemption import Promises
+from cluster_mgr.planning.preemption import Nominations
 from cluster_mgr.planning.victim_selection import GangOf, Victims
-from cluster_mgr.scheduling.lease_table import Holdings
-from cluster_mgr.scheduling.pending import Group, Ticket
+from cluster_mgr.scheduling.lease_table import LeaseTable
+from cluster_mgr.scheduling.pending import PendingRequest, SchedulingClass
 from lease_core.effects import Effect
 from lease_core.model.leases import Instant
 
@@ -20,70 +20,72 @@ _LEASES_IN_A_PASS = 128
 class Planner:
     """What is held for claimants and the gang is in the view only during a pass, as nothing else places."""
 
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, gang_of: GangOf) -> None:
+    def __init__(self, manager: ClusterLeaseManager, lease_table: LeaseTable, gang_of: GangOf) -> None:
         self._manager = manager
-        self._holdings = holdings
-        self._starter = Starter(manager)
-        self.promises = Promises(manager, holdings, Victims(manager, holdings, gang_of), self._starter)
-        self.reservation = Reservation(manager, self._starter)
+        self._lease_table = lease_table
+        self._allocator = Allocator(manager)
+        self.nominations = Nominations(manager, lease_table, Victims(manager, lease_table, gang_of), self._allocator)
+        self.reservation = Reservation(manager, self._allocator)
         self._claim_at: Instant = 0.0
         self.is_behind = False
 
     def held_for(self, name: str) -> tuple[str, ...]:
-        claims = [(ticket, promise.nodes) for ticket, promise in self.promises.made.items()]
-        if self.reservation.ticket:
-            claims.append((self.reservation.ticket, self.reservation.nodes))
-        tickets = (ticket for ticket, nodes in claims if any(node.name == name for node in nodes))
-        return tuple(dict.fromkeys(ticket.name or ticket.id for ticket in tickets if ticket in self._manager.line))
+        claims = [(pending, nomination.nodes) for pending, nomination in self.nominations.made.items()]
+        if self.reservation.pending:
+            claims.append((self.reservation.pending, self.reservation.nodes))
+        pending_requests = (pending for pending, nodes in claims if any(node.name == name for node in nodes))
+        return tuple(
+            dict.fromkeys(pending.name or pending.id for pending in pending_requests if pending in self._manager.line)
+        )
 
     def run(self, now: Instant) -> list[Effect]:
         manager, line = self._manager, self._manager.line
-        may_claim = now >= self._claim_at and bool(self.promises.made or (line and self._holdings.revocable))
+        may_claim = now >= self._claim_at and bool(self.nominations.made or (line and self._lease_table.revocable))
         if not manager.is_due and not may_claim and not self.is_behind:
             return []
         if len(manager.shares.queues) > 1:
             manager.shares.divide(line.demand_by_queue())
-        holds, self._starter.allowance = Plan(manager), _LEASES_IN_A_PASS
-        effects = self.promises.keep(holds, now)
-        promised = set(self.promises.made)
+        holds, self._allocator.allowance = Plan(manager), _LEASES_IN_A_PASS
+        effects = self.nominations.keep(holds, now)
+        promised = set(self.nominations.made)
         effects += self.reservation.keep(holds, promised, now)
-        effects += self._starter.serve([g for g in self._groups_with_room() if not g.is_backfill], now, promised)
+        effects += self._allocator.serve([g for g in self._groups_with_room() if not g.is_backfill], now, promised)
         # What follows is for when nothing more fits.
-        if self._starter.allowance <= 0:
+        if self._allocator.allowance <= 0:
             return effects + self._end_pass(holds, now)
         self.reservation.choose(holds, promised)
         self.reservation.lift(holds)
         backfill = [group for group in self._groups_with_room() if group.is_backfill]
         if backfill and any(self._only_backfill_is_in_the_way(group, promised) for group in line.groups()):
             backfill = [group for group in backfill if not group.shape.demand.amounts()]
-        effects += self._starter.serve(backfill, now, promised)
-        if may_claim and self._starter.allowance > 0:
+        effects += self._allocator.serve(backfill, now, promised)
+        if may_claim and self._allocator.allowance > 0:
             self._claim_at = now + _CLAIM_EVERY_S
-            effects += self.promises.make(holds, self.reservation, now)
+            effects += self.nominations.make(holds, self.reservation, now)
         return effects + self._end_pass(holds, now)
 
     def _end_pass(self, holds: Plan, now: Instant) -> list[Effect]:
         holds.discard()
-        self.is_behind = self._starter.allowance <= 0
+        self.is_behind = self._allocator.allowance <= 0
         return self._manager.end_pass(now)
 
-    def _groups_with_room(self) -> list[Group]:
+    def _groups_with_room(self) -> list[SchedulingClass]:
         line = self._manager.line
         return line.groups(filter(self._manager.view.has_room, line.shapes))
 
-    def _only_backfill_is_in_the_way(self, group: Group, promised: set[Ticket]) -> bool:
+    def _only_backfill_is_in_the_way(self, group: SchedulingClass, promised: set[PendingRequest]) -> bool:
         """If so it is about to claim that room, and short backfill could keep slipping in ahead of it."""
-        ticket, demand = next(self._manager.line.oldest_first(group)), group.shape.demand
+        pending, demand = next(self._manager.line.oldest_first(group)), group.shape.demand
         if (
             group.is_backfill
-            or ticket in promised
-            or not self._manager.shares.allows(group.account, demand, ticket.minimum)
+            or pending in promised
+            or not self._manager.shares.allows(group.account, demand, pending.minimum)
         ):
             return False
-        offers, barred = [], self.reservation.barred_to(ticket)
-        for node in layout.in_use(self._manager.view, group.shape):
+        offers, barred = [], self.reservation.barred_to(pending)
+        for node in gang_placement.in_use(self._manager.view, group.shape):
             room = node.spec.total
-            for info in (holding.info for holding in self._holdings.on_node(node.name)):
+            for info in (holding.info for holding in self._lease_table.on_node(node.name)):
                 room = room if info.account.best_effort else room.take(info.demand, node.devices(info.gpu_ids))
             offers.append((node, 0 if node in barred else room.times(demand)))
-        return bool(layout.lay_out(group.gang or layout.ALONE, ticket.minimum, offers))
+        return bool(gang_placement.lay_out(group.gang or gang_placement.ALONE, pending.minimum, offers))

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
-from cluster_mgr.planning.allocate import Starter
+from cluster_mgr.planning import gang_placement
+from cluster_mgr.planning.allocate import Allocator
 from cluster_mgr.planning.gang_reservation import Reservation
 from cluster_mgr.planning.plan import Plan
-from cluster_mgr.planning.victim_selection import Claim, Evictions, Victims
+from cluster_mgr.planning.victim_selection import Evictions, Preemptor, Victims
 from cluster_mgr.scheduling.cluster_view import NodeView
 from cluster_mgr.scheduling.fair_share import serve_fairly
-from cluster_mgr.scheduling.lease_table import Holding, Holdings
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.lease_table import HeldLease, LeaseTable
+from cluster_mgr.scheduling.pending import PendingRequest
 from lease_core.effects import Effect
 from lease_core.model.jobs import Gang, Layout
 from lease_core.model.leases import Instant
@@ -29,7 +29,7 @@ _TIMEOUT_S = 10.0
 
 
 @dataclass(slots=True)
-class Promise:
+class Nomination:
     # One for each rank.
     nodes: list[NodeView]
     # The first round makes room on `nodes`; each later one would do instead.
@@ -40,18 +40,20 @@ class Promise:
         return now > self.made_at + _TIMEOUT_S + max(deadline_s or 0 for deadline_s in self.rounds[0].values())
 
 
-class Promises:
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, victims: Victims, starter: Starter) -> None:
+class Nominations:
+    def __init__(
+        self, manager: ClusterLeaseManager, lease_table: LeaseTable, victims: Victims, allocator: Allocator
+    ) -> None:
         self._manager = manager
         self._view = manager.view
-        self._holdings = holdings
+        self._lease_table = lease_table
         self._victims = victims
-        self._starter = starter
-        self.made: dict[Ticket, Promise] = {}
+        self._allocator = allocator
+        self.made: dict[PendingRequest, Nomination] = {}
 
-    def taken_for(self, ticket: Ticket) -> Evictions:
-        rounds = promise.rounds if (promise := self.made.get(ticket)) else []
-        return {held: deadline_s for taken in rounds for held, deadline_s in taken.items() if held in self._holdings}
+    def taken_for(self, pending: PendingRequest) -> Evictions:
+        rounds = nomination.rounds if (nomination := self.made.get(pending)) else []
+        return {held: deadline_s for taken in rounds for held, deadline_s in taken.items() if held in self._lease_table}
 
     def keep(self, holds: Plan, now: Instant) -> list[Effect]:
         """Serves claimants ahead of the line, and holds the room of those that must wait for the rest of it.
@@ -60,104 +62,113 @@ class Promises:
         """
         effects: list[Effect] = []
         made, self.made = self.made, {}
-        for ticket, promise in made.items():
-            while ticket in self._manager.line and promise.nodes:
-                effects += self._starter.start(ticket, now)
-                if ticket.successor is None:
+        for pending, nomination in made.items():
+            while pending in self._manager.line and nomination.nodes:
+                effects += self._allocator.start(pending, now)
+                if pending.successor is None:
                     break
                 # An array's promise passes from item to item.
-                for node in ticket.placed_on[: ticket.minimum]:
-                    promise.nodes.remove(node if node in promise.nodes else promise.nodes[-1])
-                ticket = ticket.successor
+                for node in pending.placed_on[: pending.minimum]:
+                    nomination.nodes.remove(node if node in nomination.nodes else nomination.nodes[-1])
+                pending = pending.successor
             is_coming = (
-                promise.nodes and all(map(self._view.takes_grants, promise.nodes)) and self._still_there(promise)
+                nomination.nodes
+                and all(map(self._view.takes_grants, nomination.nodes))
+                and self._still_there(nomination)
             )
-            if ticket in self._manager.line and is_coming and not promise.has_lapsed(now):
-                self.made[ticket] = promise
-                self._apply(holds, ticket, promise.nodes, ())
+            if pending in self._manager.line and is_coming and not nomination.has_lapsed(now):
+                self.made[pending] = nomination
+                self._apply(holds, pending, nomination.nodes, ())
         return effects
 
     def make(self, holds: Plan, reservation: Reservation, now: Instant) -> list[Effect]:
         """Run when nothing in the line fits. From here on, `holds` shows things as they will be."""
         effects: list[Effect] = []
-        for ticket, promise in self.made.items():
-            holds.unpromise(ticket.id)
-            effects += self._hedge(ticket, promise, now)
-            self._apply(holds, ticket, promise.nodes, self._still_there(promise))
+        for pending, nomination in self.made.items():
+            holds.unpromise(pending.id)
+            effects += self._hedge(pending, nomination, now)
+            self._apply(holds, pending, nomination.nodes, self._still_there(nomination))
         seen = set(self.made)
 
-        def claim(ticket: Ticket) -> bool:
+        def claim(pending: PendingRequest) -> bool:
             if len(self.made) >= _MAX_PROMISES:
                 return False
-            grounds, barred = Claim(ticket.request, now, ticket is reservation.ticket), reservation.barred_to(ticket)
+            grounds, barred = (
+                Preemptor(pending.request, now, pending is reservation.pending),
+                reservation.barred_to(pending),
+            )
             nodes: list[NodeView] = []
             evicted: Evictions = {}
             # All of an array's due at once, or each item would wait out a grace of its own.
             for _ in range(
-                min(ticket.count // (len(ticket.parts) or (ticket.gang or layout.ALONE).size), _MAX_PROMISES)
+                min(pending.count // (len(pending.parts) or (pending.gang or gang_placement.ALONE).size), _MAX_PROMISES)
             ):
                 plan = Plan(self._manager)
                 found = self._find_room(
-                    ticket, replace(grounds, has_reservation=False) if nodes else grounds, plan, barred
+                    pending, replace(grounds, has_reservation=False) if nodes else grounds, plan, barred
                 )
                 taken = plan.evicted if found else {}
-                effects.extend(plan.commit(ticket.name or ticket.id) if taken else ())
+                effects.extend(plan.commit(pending.name or pending.id) if taken else ())
                 plan.discard()
-                self._apply(holds, ticket, found, taken)
+                self._apply(holds, pending, found, taken)
                 nodes, evicted = nodes + found, evicted | taken
                 if not found:
                     break
             if evicted:
-                self.made[ticket] = Promise(nodes, [evicted], now)
-            seen.add(ticket)
+                self.made[pending] = Nomination(nodes, [evicted], now)
+            seen.add(pending)
             return bool(nodes)
 
-        if reservation.ticket and reservation.ticket not in seen:
-            claim(reservation.ticket)
+        if reservation.pending and reservation.pending not in seen:
+            claim(reservation.pending)
         line = self._manager.line
-        if self._holdings.revocable:
+        if self._lease_table.revocable:
             serve_fairly(line, line.groups(), self._manager.shares, claim, seen.__contains__)
         return effects
 
-    def _still_there(self, promise: Promise) -> list[Holding]:
-        return [holding for holding in promise.rounds[0] if holding in self._holdings and holding.recalled]
+    def _still_there(self, nomination: Nomination) -> list[HeldLease]:
+        return [holding for holding in nomination.rounds[0] if holding in self._lease_table and holding.recalled]
 
-    def _apply(self, holds: Plan, ticket: Ticket, nodes: list[NodeView], evicted: Collection[Holding]) -> None:
+    def _apply(
+        self, holds: Plan, pending: PendingRequest, nodes: list[NodeView], evicted: Collection[HeldLease]
+    ) -> None:
         for holding in evicted:
             holds.evict(holding)
         for rank, node in enumerate(nodes):
-            holds.promise(node, replace(ticket.request_at(rank), id=ticket.id))
+            holds.nomination(node, replace(pending.request_at(rank), id=pending.id))
 
-    def _hedge(self, ticket: Ticket, promise: Promise, now: Instant) -> list[Effect]:
-        rounds = promise.rounds
-        is_overdue = now >= promise.made_at + _PATIENCE_S * len(rounds) and len(rounds) < _MAX_ROUNDS
-        if len(promise.nodes) > 1 or not is_overdue or None not in rounds[0].values():
+    def _hedge(self, pending: PendingRequest, nomination: Nomination, now: Instant) -> list[Effect]:
+        rounds = nomination.rounds
+        is_overdue = now >= nomination.made_at + _PATIENCE_S * len(rounds) and len(rounds) < _MAX_ROUNDS
+        if len(nomination.nodes) > 1 or not is_overdue or None not in rounds[0].values():
             return []
-        found = self._victims.for_room(Claim(ticket.request, now, wants_others=True), 1, ())
+        found = self._victims.for_room(Preemptor(pending.request, now, wants_others=True), 1, ())
         # Only what loses nothing is worth doing on the chance of being sooner.
         if not found or any(deadline_s is not None for deadline_s in found[1].values()):
             return []
         plan = Plan(self._manager)
         self._evict(plan, found[1])
         rounds.append(found[1])
-        effects = plan.commit(ticket.name or ticket.id)
+        effects = plan.commit(pending.name or pending.id)
         plan.discard()
         return effects
 
-    def _find_room(self, ticket: Ticket, claim: Claim, plan: Plan, barred: set[NodeView]) -> list[NodeView]:
+    def _find_room(
+        self, pending: PendingRequest, claim: Preemptor, plan: Plan, barred: set[NodeView]
+    ) -> list[NodeView]:
         """A node for each rank of the minimum, or none."""
-        if not ticket.parts:
-            return self._room_for(ticket.gang or layout.ALONE, claim, plan, barred)
+        if not pending.parts:
+            return self._room_for(pending.gang or gang_placement.ALONE, claim, plan, barred)
         nodes: list[NodeView] = []
-        for part in ticket.parts:
-            if not (found := self._room_for(layout.ALONE, replace(claim, request=part), plan, barred)):
+        for part in pending.parts:
+            if not (found := self._room_for(gang_placement.ALONE, replace(claim, request=part), plan, barred)):
                 return []
             nodes += found
         return nodes
 
-    def _room_for(self, gang: Gang, claim: Claim, plan: Plan, barred: set[NodeView]) -> list[NodeView]:
+    def _room_for(self, gang: Gang, claim: Preemptor, plan: Plan, barred: set[NodeView]) -> list[NodeView]:
         request, shares = claim.request, self._manager.shares
-        demand, count = request.shape.demand, layout.bundle(gang)
+        demand, count = request.shape.demand, gang_placement.bundle(gang)
         if shares.would_borrow(request.account, demand, gang.minimum):
             return []
         while over := shares.over_cap(request.account, demand, gang.minimum):
@@ -172,7 +183,7 @@ class Promises:
             if node is None:
                 return []
             for _ in range(count):
-                plan.promise(node, request)
+                plan.nomination(node, request)
             nodes += [node] * count
             if gang.layout is Layout.STRICT_SPREAD:
                 barred = barred | {node}

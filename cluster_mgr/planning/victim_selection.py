@@ -8,9 +8,9 @@ from msgspec import Struct
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.scheduling.cluster_view import NodeView
 from cluster_mgr.scheduling.fair_share import parties, with_slot
-from cluster_mgr.scheduling.lease_table import Holding, Holdings
+from cluster_mgr.scheduling.lease_table import HeldLease, LeaseTable
 from lease_core.model.leases import RECALLABLE, Account, Instant, LeaseKind, LeaseRequest
-from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest
 
 # A party that holds nothing gets its turn once the other's lease is this old.
 _TURN_S = 1.0
@@ -19,7 +19,7 @@ _EPSILON = 1e-9
 # The minimum of a lease's gang, and the ids of all its ranks; None if it is in no gang.
 GangOf = Callable[[str], tuple[int, list[str]] | None]
 # Each with the time that it is given to leave. None: until its running call ends.
-Evictions = dict[Holding, float | None]
+Evictions = dict[HeldLease, float | None]
 
 
 class _Means(Enum):
@@ -27,7 +27,7 @@ class _Means(Enum):
     REVOKE = "revoke"
 
 
-class Claim(Struct, frozen=True):
+class Preemptor(Struct, frozen=True):
     request: LeaseRequest
     now: Instant
     # A gang with a reservation may recall any executor's lease, since those never end by themselves.
@@ -37,13 +37,13 @@ class Claim(Struct, frozen=True):
 
 
 class Victims:
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, gang_of: GangOf) -> None:
+    def __init__(self, manager: ClusterLeaseManager, lease_table: LeaseTable, gang_of: GangOf) -> None:
         self._view = manager.view
         self._shares = manager.shares
-        self._holdings = holdings
+        self._lease_table = lease_table
         self._gang_of = gang_of
 
-    def for_room(self, claim: Claim, count: int, barred: Collection[NodeView]) -> tuple[NodeView, Evictions] | None:
+    def for_room(self, claim: Preemptor, count: int, barred: Collection[NodeView]) -> tuple[NodeView, Evictions] | None:
         """A node, and the evictions that make room for `count` leases."""
         demand, feasible = claim.request.shape.demand, self._view.feasible(claim.request.shape)
         found: dict[NodeView, Evictions] = {}
@@ -72,7 +72,7 @@ class Victims:
                     return node, chosen
         return None
 
-    def for_cap(self, claim: Claim, over: list[str]) -> Evictions:
+    def for_cap(self, claim: Preemptor, over: list[str]) -> Evictions:
         """The next eviction that brings the claimant's own queue further under its cap."""
         for account in self._rivals(claim):
             if account.queue == claim.request.account.queue:
@@ -82,7 +82,7 @@ class Victims:
                         return taken
         return {}
 
-    def _rivals(self, claim: Claim) -> list[Account]:
+    def _rivals(self, claim: Preemptor) -> list[Account]:
         """Best-effort first, then lower priority, then whoever holds most."""
         mine = claim.request.account
         has_guarantee = bool((spec := self._shares.queues.get(mine.queue)) and spec.guarantee)
@@ -95,39 +95,39 @@ class Victims:
             is_open = bool(theirs.holder or theirs.preemptible or theirs.best_effort)
             return is_open or (has_guarantee and theirs.queue != mine.queue)
 
-        rivals = sorted(filter(could_yield, self._holdings.revocable), key=self._shares.standing, reverse=True)
+        rivals = sorted(filter(could_yield, self._lease_table.revocable), key=self._shares.standing, reverse=True)
         return sorted(rivals, key=lambda account: (not account.best_effort, account.priority))
 
-    def _in_order(self, account: Account, claim: Claim) -> Iterator[Holding]:
+    def _in_order(self, account: Account, claim: Preemptor) -> Iterator[HeldLease]:
         """What is on its way out already, then ranks above their gang's minimum, then the youngest."""
         youngest = [
             holding
-            for holding in reversed(self._holdings.revocable[account])
+            for holding in reversed(self._lease_table.revocable[account])
             if self._is_there(holding)
             and self._view.takes_grants(self._view.nodes[holding.info.node])
             and not (claim.wants_others and holding.recalled)
         ]
         spare: dict[str, bool] = {}
 
-        def is_spare(holding: Holding) -> bool:
+        def is_spare(holding: HeldLease) -> bool:
             if holding.info.id not in spare and (gang := self._gang_of(holding.info.id)):
                 spare.update(dict.fromkeys(gang[1], len(self._ranks(gang[1], {})) > gang[0]))
             return spare.get(holding.info.id, False)
 
         return iter(sorted(youngest, key=lambda holding: (not holding.recalled, not is_spare(holding))))
 
-    def _is_there(self, holding: Holding) -> bool:
+    def _is_there(self, holding: HeldLease) -> bool:
         return holding.info.id not in self._view.nodes[holding.info.node].leaving
 
-    def _ranks(self, ids: list[str], chosen: Evictions) -> list[Holding]:
-        found = filter(None, map(self._holdings.find, ids))
+    def _ranks(self, ids: list[str], chosen: Evictions) -> list[HeldLease]:
+        found = filter(None, map(self._lease_table.find, ids))
         return [holding for holding in found if self._is_there(holding) and holding not in chosen]
 
-    def _room(self, node: NodeView, chosen: Evictions) -> Room:
+    def _room(self, node: NodeView, chosen: Evictions) -> NodeResources:
         here = (holding.info for holding in chosen if holding.info.node == node.name)
         return node.future_room((info.demand, node.devices(info.gpu_ids)) for info in here)
 
-    def _take(self, claim: Claim, holding: Holding, chosen: Evictions, scarce: list[str]) -> Evictions:
+    def _take(self, claim: Preemptor, holding: HeldLease, chosen: Evictions, scarce: list[str]) -> Evictions:
         going = [holding]
         # A gang keeps its minimum, or goes whole.
         if (gang := self._gang_of(holding.info.id)) and len(ranks := self._ranks(gang[1], chosen)) <= gang[0]:
@@ -135,7 +135,7 @@ class Victims:
         means = self._means(claim, holding, [*chosen, *going], scarce)
         return dict.fromkeys(going if means else (), holding.info.account.grace_s if means is _Means.REVOKE else None)
 
-    def _means(self, claim: Claim, holding: Holding, going: list[Holding], scarce: list[str]) -> _Means | None:
+    def _means(self, claim: Preemptor, holding: HeldLease, going: list[HeldLease], scarce: list[str]) -> _Means | None:
         mine, theirs = claim.request.account, holding.info.account
         if theirs.best_effort and not mine.best_effort:
             return _Means.REVOKE
@@ -154,7 +154,7 @@ class Victims:
         return _Means.RECALL if may_recall and is_turn else None
 
     def _between_queues(
-        self, claim: Claim, holding: Holding, going: list[Holding], scarce: list[str], has_had_a_turn: bool
+        self, claim: Preemptor, holding: HeldLease, going: list[HeldLease], scarce: list[str], has_had_a_turn: bool
     ) -> _Means | None:
         """Judged only by the resources that the two compete for."""
         shares, mine, theirs = self._shares, claim.request.account.queue, holding.info.account.queue
@@ -184,7 +184,9 @@ class Victims:
                 verdicts.append(_Means.RECALL if is_in_the_way else None)
         return None if None in verdicts else _Means.RECALL if _Means.RECALL in verdicts else _Means.REVOKE
 
-    def _narrows(self, claim: Claim, going: list[Holding], claimant: tuple[str, ...], victim: tuple[str, ...]) -> bool:
+    def _narrows(
+        self, claim: Preemptor, going: list[HeldLease], claimant: tuple[str, ...], victim: tuple[str, ...]
+    ) -> bool:
         shares = self._shares
         before = shares.of(victim) - shares.of(claimant)
         moves = [(claim.request.account, claim.request.shape.demand, 1)]
@@ -197,18 +199,18 @@ class Victims:
         return abs(after) < before - _EPSILON
 
 
-def _amount(demand: Demand, name: str) -> int:
+def _amount(demand: ResourceRequest, name: str) -> int:
     return dict(with_slot(demand)).get(name, 0)
 
 
-def _scarce(room: Room, demand: Demand, count: int, holding: Holding) -> list[str]:
+def _scarce(room: NodeResources, demand: ResourceRequest, count: int, holding: HeldLease) -> list[str]:
     """What `count` leases lack there, of that which the holding would give back."""
     for _ in range(count - 1):
         room = room.without(demand)
     return [name for name in room.lacks(demand) if _amount(holding.info.demand, name)]
 
 
-def _parting(claim: Claim, victim: Account) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _parting(claim: Preemptor, victim: Account) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The two at the first level where they differ, which is where they compete."""
     pairs = list(zip(parties(claim.request.account), parties(victim), strict=True))
     return next((pair for pair in pairs if pair[0] != pair[1]), pairs[-1])

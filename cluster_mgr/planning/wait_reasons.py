@@ -3,17 +3,17 @@
 import math
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
-from cluster_mgr.scheduling.cluster_view import NodeView, View, is_feasible
+from cluster_mgr.planning import gang_placement
+from cluster_mgr.scheduling.cluster_view import ClusterView, NodeView, is_feasible
 from cluster_mgr.scheduling.fair_share import Shares, with_slot
-from cluster_mgr.scheduling.lease_table import Holding
-from cluster_mgr.scheduling.pending import Group
+from cluster_mgr.scheduling.lease_table import HeldLease
+from cluster_mgr.scheduling.pending import SchedulingClass
 from lease_core.model.jobs import Layout
 from lease_core.model.labels import unmatched
 from lease_core.model.leases import Account, Instant, LeaseKind, LeaseState, Shape
 from lease_core.model.nodes import DrainProgress, NodeInfo, NodeSpec, NodeState
 from lease_core.model.queues import DEFAULT_QUEUE, QueueInfo
-from lease_core.model.resources import UNIT, Amounts, Demand, Room, describe_amount
+from lease_core.model.resources import UNIT, Amounts, NodeResources, ResourceRequest, describe_amount
 from lease_core.names import printable, some, unknown
 from lease_core.quantities import format_duration
 
@@ -35,7 +35,7 @@ _ENDS_WHEN = {
 _NOUNS = {"cpus": "CPUs", "gpus": "GPUs"}
 
 
-def _explain_infeasible(shape: Shape, view: View) -> str:
+def _explain_infeasible(shape: Shape, view: ClusterView) -> str:
     specs = [view.nodes[name].spec for name in sorted(view.nodes)]
     if not specs:
         return "no node has joined the cluster; start one with `leaselet agent`"
@@ -58,13 +58,13 @@ def _explain_infeasible(shape: Shape, view: View) -> str:
     return f"no node has {shape.demand.describe()}: {which}, {largest.name}, has {_having(largest.total, shape.demand)}"
 
 
-def explain_impossible(group: Group, manager: ClusterLeaseManager) -> str:
+def explain_impossible(group: SchedulingClass, manager: ClusterLeaseManager) -> str:
     """Why it would not start even if nothing else ran; empty if it would."""
-    shape, gang, view = group.shape, group.gang or layout.ALONE, manager.view
+    shape, gang, view = group.shape, group.gang or gang_placement.ALONE, manager.view
     feasible = view.feasible(shape)
     if not feasible:
         return _explain_infeasible(shape, view)
-    if gang.minimum > 1 and not layout.could_ever_fit(view, shape, gang):
+    if gang.minimum > 1 and not gang_placement.could_ever_fit(view, shape, gang):
         fits = [view.nodes[name].spec.total.times(shape.demand) for name in feasible]
         if gang.layout is Layout.STRICT_SPREAD:
             has = f"only {_count(sum(most >= gang.per_node for most in fits), 'node')} could take {gang.per_node} each"
@@ -81,9 +81,9 @@ def explain_impossible(group: Group, manager: ClusterLeaseManager) -> str:
     return ""
 
 
-def explain_barrier(group: Group, shares: Shares) -> str:
+def explain_barrier(group: SchedulingClass, shares: Shares) -> str:
     """Why its queue may not have more just now; empty if it may."""
-    account, count = group.account, (group.gang or layout.ALONE).minimum
+    account, count = group.account, (group.gang or gang_placement.ALONE).minimum
     for name in shares.over_cap(account, group.shape.demand, count):
         held, cap = shares.held(account.queue).get(name, 0), dict(shares.queues[account.queue].cap)[name]
         return (
@@ -95,7 +95,7 @@ def explain_barrier(group: Group, shares: Shares) -> str:
     return ""
 
 
-def summarise_wait(group: Group, manager: ClusterLeaseManager) -> str:
+def summarise_wait(group: SchedulingClass, manager: ClusterLeaseManager) -> str:
     if impossible := explain_impossible(group, manager):
         return f"it cannot run yet: {impossible}"
     view = manager.view
@@ -104,7 +104,7 @@ def summarise_wait(group: Group, manager: ClusterLeaseManager) -> str:
     return explain_barrier(group, manager.shares) or f"it waits for {wanted(group)}"
 
 
-def wanted(group: Group) -> str:
+def wanted(group: SchedulingClass) -> str:
     each, gang = group.shape.demand.describe(), group.gang
     if gang is None or gang.size == 1:
         return each
@@ -126,7 +126,7 @@ def explain_queue(info: QueueInfo) -> str:
     )
 
 
-def explain_holding(holding: Holding, drain: DrainProgress | None, now: Instant) -> str:
+def explain_holding(holding: HeldLease, drain: DrainProgress | None, now: Instant) -> str:
     info = holding.info
     age = format_duration(now - holding.since)
     if info.state in (LeaseState.FETCHING, LeaseState.STARTING):
@@ -143,7 +143,7 @@ def explain_holding(holding: Holding, drain: DrainProgress | None, now: Instant)
     return text
 
 
-def explain_node(info: NodeInfo, held: list[Holding], now: Instant) -> str:
+def explain_node(info: NodeInfo, held: list[HeldLease], now: Instant) -> str:
     name, state = info.spec.name, info.load.state
     text = f"{name} has left" if state is NodeState.LEFT else f"{name} is {state}"
     if info.drain:
@@ -159,7 +159,7 @@ def explain_node(info: NodeInfo, held: list[Holding], now: Instant) -> str:
     return f"{text}. It holds {some(leases, 10)}."
 
 
-def obstacle(group: Group, node: NodeView, view: View, held_for: list[str]) -> str:
+def obstacle(group: SchedulingClass, node: NodeView, view: ClusterView, held_for: list[str]) -> str:
     shape = group.shape
     if not is_feasible(shape, node.spec):
         if failed := unmatched(shape.selectors, node.spec.labels):
@@ -182,13 +182,13 @@ def _count(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _coverage(demand: Demand, spec: NodeSpec) -> list[float]:
+def _coverage(demand: ResourceRequest, spec: NodeSpec) -> list[float]:
     """How near the node comes, in its scarcest resource first."""
     have = spec.total.amounts()
     return sorted(have.get(name, 0) / amount for name, amount in [*demand.amounts(), ("slots", UNIT)])
 
 
-def _having(room: Room, demand: Demand) -> str:
+def _having(room: NodeResources, demand: ResourceRequest) -> str:
     amounts = room.amounts()
     return " and ".join(describe_amount(name, amounts.get(name, 0)) for name in room.lacks(demand))
 

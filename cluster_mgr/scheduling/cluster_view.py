@@ -9,7 +9,7 @@ from lease_core.effects import Link
 from lease_core.model.labels import unmatched
 from lease_core.model.leases import Shape, Strategy
 from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
-from lease_core.model.resources import Demand, Room
+from lease_core.model.resources import NodeResources, ResourceRequest
 
 # Indexes kept for shapes that nothing waits with, as most shapes come again.
 _SPARE_INDEXES = 32
@@ -25,12 +25,12 @@ class NodeView:
     # Empty while the node cannot be reached.
     link: Link
     # The reported room, less the proposals.
-    room: Room
+    room: NodeResources
     # What has been sent to the node and is not yet counted in its load, by lease id.
-    proposals: dict[str, Demand] = field(default_factory=dict)
+    proposals: dict[str, ResourceRequest] = field(default_factory=dict)
     blobs: set[str] = field(default_factory=set)
     # What the open plans have evicted, by lease id, each with its devices.
-    leaving: dict[str, tuple[Demand, tuple[int, ...]]] = field(default_factory=dict)
+    leaving: dict[str, tuple[ResourceRequest, tuple[int, ...]]] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -39,7 +39,7 @@ class NodeView:
     def devices(self, gpu_ids: Iterable[str]) -> tuple[int, ...]:
         return tuple(map(self.spec.gpu_ids.index, gpu_ids))
 
-    def future_room(self, also_leaving: Iterable[tuple[Demand, tuple[int, ...]]] = ()) -> Room:
+    def future_room(self, also_leaving: Iterable[tuple[ResourceRequest, tuple[int, ...]]] = ()) -> NodeResources:
         room = self.load.free
         for demand, devices in (*self.leaving.values(), *also_leaving):
             room = room.give(demand, devices)
@@ -84,7 +84,7 @@ class Candidates:
     ranks: dict[str, Rank] = field(default_factory=dict)
 
 
-class View:
+class ClusterView:
     def __init__(self, *, is_heads: bool) -> None:
         self.nodes: dict[str, NodeView] = {}
         self.by_link: dict[Link, NodeView] = {}
@@ -94,7 +94,7 @@ class View:
         self.membership = 0
         # Only the head may place on a contended node.
         self.is_heads = is_heads
-        self.promises_made = 0
+        self.nominations_made = 0
         # The nodes that have each blob. An agent knows only its own.
         self.copies: dict[str, set[str]] = {}
         # The nodes that something is leaving.
@@ -129,7 +129,7 @@ class View:
             node.room = node.room.without(demand)
         self._touch(node.name)
 
-    def propose(self, node: NodeView, key: str, demand: Demand) -> None:
+    def propose(self, node: NodeView, key: str, demand: ResourceRequest) -> None:
         if key not in node.proposals:
             node.proposals[key] = demand
             node.room = node.room.without(demand)

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import filterfalse
 
-from cluster_mgr.scheduling.pending import Group, Ticket, WaitingLine
-from cluster_mgr.scheduling.queue_quota import Want, divide
+from cluster_mgr.scheduling.pending import PendingRequest, PendingRequests, SchedulingClass
+from cluster_mgr.scheduling.queue_quota import QueueDemand, divide
 from lease_core import limits
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.leases import Account
 from lease_core.model.queues import DEFAULT_QUEUE, QueueSpec
-from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest
 
 # A queue, a user in it, an owner of that user's, or a holder of that owner's.
 Party = tuple[str, ...]
@@ -26,7 +26,7 @@ def parties(account: Account) -> tuple[Party, Party, Party, Party]:
     return (queue,), (queue, user), (queue, user, owner), (queue, user, owner, account.holder)
 
 
-def with_slot(demand: Demand) -> list[tuple[str, int]]:
+def with_slot(demand: ResourceRequest) -> list[tuple[str, int]]:
     return [*demand.amounts(), ("slots", UNIT)]
 
 
@@ -43,7 +43,7 @@ class Shares:
         self._held: dict[Party, dict[str, int]] = {}
         # The part of each queue's holdings that no guarantee can take back.
         self._firm: dict[Party, dict[str, int]] = {}
-        self._served_at: Recent[Party, int] = Recent(limits.MAX_TOMBSTONES)
+        self._served_at: ExpiringMap[Party, int] = ExpiringMap(limits.MAX_TOMBSTONES)
         self._turns = 0
         self.set_queue(DEFAULT_QUEUE, QueueSpec(DEFAULT_QUEUE))
 
@@ -62,11 +62,11 @@ class Shares:
             for resource, amount in queue.guarantee:
                 self._guaranteed[resource] = self._guaranteed.get(resource, 0) + amount
 
-    def add_capacity(self, room: Room, sign: int = 1) -> None:
+    def add_capacity(self, room: NodeResources, sign: int = 1) -> None:
         for name, amount in room.amounts().items():
             self._total[name] = self._total.get(name, 0) + sign * amount
 
-    def add(self, account: Account, demand: Demand, sign: int = 1) -> None:
+    def add(self, account: Account, demand: ResourceRequest, sign: int = 1) -> None:
         amounts = with_slot(demand)
         for party in parties(account):
             _count(self._held, party, amounts, sign)
@@ -98,7 +98,7 @@ class Shares:
                 demand = self.held(spec.name).get(resource, 0) + waiting.get(spec.name, _NOTHING).get(resource, 0)
                 demand += self.appetite.get(spec.name, _NOTHING).get(resource, 0)
                 limit = min(demand, dict(spec.cap).get(resource, demand))
-                wants.append(Want(spec.weight, dict(spec.guarantee).get(resource, 0), limit))
+                wants.append(QueueDemand(spec.weight, dict(spec.guarantee).get(resource, 0), limit))
             for spec, amount in zip(active, divide(total, wants), strict=True):
                 # Or a rounding error could put a queue that holds just its due below it.
                 self.deserved[spec.name][resource] = round(amount, 3)
@@ -112,7 +112,7 @@ class Shares:
         amount = dict(spec.guarantee).get(resource, 0) if spec else 0
         return amount and amount * min(1.0, self._total.get(resource, 0) / self._guaranteed[resource])
 
-    def over_cap(self, account: Account, demand: Demand, count: int) -> list[str]:
+    def over_cap(self, account: Account, demand: ResourceRequest, count: int) -> list[str]:
         """The resources of which that many more leases would take the queue past its cap."""
         spec = self.queues.get(account.queue)
         if spec is None or not spec.cap:
@@ -122,7 +122,7 @@ class Shares:
             name for name, amount in with_slot(demand) if held.get(name, 0) + count * amount > cap.get(name, math.inf)
         ]
 
-    def would_borrow(self, account: Account, demand: Demand, count: int) -> list[str]:
+    def would_borrow(self, account: Account, demand: ResourceRequest, count: int) -> list[str]:
         """The resources of which work that cannot be revoked would take from other queues' guarantees."""
         if not self._guaranteed or account.is_revocable:
             return []
@@ -142,7 +142,7 @@ class Shares:
             > max(room_for_firm(name), self.guarantee(account.queue, name))
         ]
 
-    def allows(self, account: Account, demand: Demand, count: int) -> bool:
+    def allows(self, account: Account, demand: ResourceRequest, count: int) -> bool:
         return not self.over_cap(account, demand, count) and not self.would_borrow(account, demand, count)
 
     def of(self, party: Party) -> float:
@@ -179,11 +179,11 @@ def _count(table: dict[Party, dict[str, int]], party: Party, amounts: list[tuple
 
 
 def serve_fairly(
-    line: WaitingLine,
-    groups: Iterable[Group],
+    line: PendingRequests,
+    groups: Iterable[SchedulingClass],
     shares: Shares,
-    serve: Callable[[Ticket], bool],
-    passed_over: Callable[[Ticket], bool] = lambda _: False,
+    serve: Callable[[PendingRequest], bool],
+    passed_over: Callable[[PendingRequest], bool] = lambda _: False,
 ) -> None:
     """Offers tickets to `serve` one at a time: the lowest share first, then the oldest.
 
@@ -191,10 +191,12 @@ def serve_fairly(
     be it the same one. When it returns False, the rest of that group is skipped, and no others.
     """
 
-    def next_of(group: Group) -> Iterator[tuple[Standing, tuple[float, int], Ticket, Group]]:
-        for ticket in line.oldest_first(group):
-            if not passed_over(ticket):
-                yield shares.standing(group.account), ticket.seniority(), ticket, group
+    def next_of(
+        group: SchedulingClass,
+    ) -> Iterator[tuple[Standing, tuple[float, int], PendingRequest, SchedulingClass]]:
+        for pending in line.oldest_first(group):
+            if not passed_over(pending):
+                yield shares.standing(group.account), pending.seniority(), pending, group
                 return
 
     if len(groups := list(groups)) == 1:
@@ -205,8 +207,8 @@ def serve_fairly(
     turns = [turn for group in groups for turn in next_of(group)]
     heapq.heapify(turns)
     while turns:
-        standing, _, ticket, group = heapq.heappop(turns)
+        standing, _, pending, group = heapq.heappop(turns)
         # Serving one of a user's groups changes the standing of the others, which are then queued again.
-        if ticket not in line or standing != shares.standing(group.account) or serve(ticket):
+        if pending not in line or standing != shares.standing(group.account) or serve(pending):
             for turn in next_of(group):
                 heapq.heappush(turns, turn)

@@ -10,7 +10,7 @@ from lease_core.model.leases import GRANTED, Account, Instant, LeaseInfo
 
 
 @dataclass(slots=True, eq=False)
-class Holding:
+class HeldLease:
     info: LeaseInfo
     since: Instant
     recalled: bool = False
@@ -19,27 +19,27 @@ class Holding:
         return replace(self.info, age_s=now - self.since)
 
 
-class Holdings:
+class LeaseTable:
     """Kept by node and id, since after a fault two nodes can hold one id."""
 
     def __init__(self, shares: Shares) -> None:
         self._shares = shares
-        self._by_node: dict[str, dict[str, Holding]] = {}
-        self._by_id: dict[str, list[Holding]] = {}
+        self._by_node: dict[str, dict[str, HeldLease]] = {}
+        self._by_id: dict[str, list[HeldLease]] = {}
         # The granted leases that something other than a drain may end, oldest first.
-        self.revocable: dict[Account, dict[Holding, None]] = {}
-        self.blocked: dict[Holding, None] = {}
+        self.revocable: dict[Account, dict[HeldLease, None]] = {}
+        self.blocked: dict[HeldLease, None] = {}
 
-    def __iter__(self) -> Iterator[Holding]:
+    def __iter__(self) -> Iterator[HeldLease]:
         return (holding for held in self._by_node.values() for holding in held.values())
 
-    def __contains__(self, holding: Holding) -> bool:
+    def __contains__(self, holding: HeldLease) -> bool:
         return self._by_node.get(holding.info.node, {}).get(holding.info.id) is holding
 
-    def on_node(self, node: str) -> list[Holding]:
+    def on_node(self, node: str) -> list[HeldLease]:
         return list(self._by_node.get(node, {}).values())
 
-    def find(self, lease_id: str) -> Holding | None:
+    def find(self, lease_id: str) -> HeldLease | None:
         found = self._by_id.get(lease_id)
         return found[-1] if found else None
 
@@ -47,7 +47,7 @@ class Holdings:
         held = self._by_node.setdefault(info.node, {})
         holding = held.get(info.id)
         if holding is None:
-            holding = held[info.id] = Holding(info, now)
+            holding = held[info.id] = HeldLease(info, now)
             self._by_id.setdefault(info.id, []).append(holding)
             self._shares.on_served(info.account)
         else:
@@ -72,7 +72,7 @@ class Holdings:
             self.remove(node, holding.info.id)
         self._by_node.pop(node, None)
 
-    def _uncount(self, holding: Holding) -> None:
+    def _uncount(self, holding: HeldLease) -> None:
         account = holding.info.account
         self.blocked.pop(holding, None)
         self._shares.add(account, holding.info.demand, -1)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from random import Random
 
-from cluster_mgr.scheduling.cluster_view import Candidates, NodeView, View, rank
+from cluster_mgr.scheduling.cluster_view import Candidates, ClusterView, NodeView, rank
 from lease_core.model.leases import LeaseRequest, Strategy
 
 # Managers decide at once from like views. If all took the best node, most would be rejected.
@@ -12,7 +12,7 @@ _HYBRID_TOP_FRACTION = 0.2
 
 
 class Placer:
-    def __init__(self, view: View, random: Random) -> None:
+    def __init__(self, view: ClusterView, random: Random) -> None:
         self._view = view
         self._random = random
         self._last_spread = ""

@@ -16,17 +16,17 @@ from lease_core.model.leases import Account, Instant, LeaseRequest, Shape
 from lease_core.model.resources import UNIT
 
 
-class Sponsor(Protocol):
+class PlacementListener(Protocol):
     """Stands behind a ticket that is the head's own. Both are called once the ticket is out of the line."""
 
-    def on_placed(self, ticket: Ticket, nodes: list[NodeView], now: Instant) -> list[Effect]:
+    def on_placed(self, pending: PendingRequest, nodes: list[NodeView], now: Instant) -> list[Effect]:
         """`nodes` has one entry for each rank."""
 
-    def on_failed(self, ticket: Ticket, why: str, now: Instant) -> list[Effect]: ...
+    def on_failed(self, pending: PendingRequest, why: str, now: Instant) -> list[Effect]: ...
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class PendingRequest:
     """A request that has had no final reply. The manager that it was sent to keeps it until then."""
 
     request: LeaseRequest
@@ -38,7 +38,7 @@ class Ticket:
     # Where it is now. Empty: in the line.
     sent_to: Link = ""
     rejections: int = 0
-    sponsor: Sponsor | None = None
+    listener: PlacementListener | None = None
     # What people call it, where that is not its id.
     name: str = ""
     gang: Gang | None = None
@@ -48,7 +48,7 @@ class Ticket:
     parts: tuple[LeaseRequest, ...] = ()
     # Set by its sponsor when it is placed: where, and the ticket that takes its place in the line.
     placed_on: list[NodeView] = field(default_factory=list)
-    successor: Ticket | None = None
+    successor: PendingRequest | None = None
 
     @property
     def id(self) -> str:
@@ -65,7 +65,7 @@ class Ticket:
         return self.since, self.number
 
 
-class Group(NamedTuple):
+class SchedulingClass(NamedTuple):
     """Tickets that differ only in age: if the oldest cannot be placed, none can."""
 
     shape: Shape
@@ -78,34 +78,34 @@ class Group(NamedTuple):
         return self.account.best_effort or not self.shape.demand.amounts()
 
 
-def group_of(ticket: Ticket) -> Group:
-    return Group(
-        ticket.request.shape, ticket.request.account, ticket.gang, tuple(part.shape for part in ticket.parts[1:])
+def group_of(pending: PendingRequest) -> SchedulingClass:
+    return SchedulingClass(
+        pending.request.shape, pending.request.account, pending.gang, tuple(part.shape for part in pending.parts[1:])
     )
 
 
-class _Tickets:
+class _SortedRequests:
     def __init__(self) -> None:
-        self.by_age: SortedKeyList[Ticket, tuple[Instant, int]] = SortedKeyList(key=Ticket.seniority)
+        self.by_age: SortedKeyList[PendingRequest, tuple[Instant, int]] = SortedKeyList(key=PendingRequest.seniority)
         self.leases = 0
 
 
-class WaitingLine:
+class PendingRequests:
     """Grouped by shape, so that one look at the nodes settles many tickets."""
 
     def __init__(self) -> None:
-        self._shapes: dict[Shape, dict[Group, _Tickets]] = {}
-        self._tickets: set[Ticket] = set()
+        self._shapes: dict[Shape, dict[SchedulingClass, _SortedRequests]] = {}
+        self._pending_requests: set[PendingRequest] = set()
         # Rises with every change.
         self.version = 0
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._pending_requests)
 
-    def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._tickets
+    def __contains__(self, pending: PendingRequest) -> bool:
+        return pending in self._pending_requests
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[PendingRequest]:
         for shape in self._shapes:
             yield from self.with_shape(shape)
 
@@ -113,52 +113,61 @@ class WaitingLine:
     def shapes(self) -> KeysView[Shape]:
         return self._shapes.keys()
 
-    def groups(self, shapes: Iterable[Shape] | None = None) -> list[Group]:
+    def groups(self, shapes: Iterable[Shape] | None = None) -> list[SchedulingClass]:
         return [group for shape in (self._shapes if shapes is None else shapes) for group in self._shapes[shape]]
 
-    def with_shape(self, shape: Shape) -> list[Ticket]:
-        return [ticket for tickets in self._shapes.get(shape, {}).values() for ticket in tickets.by_age]
+    def with_shape(self, shape: Shape) -> list[PendingRequest]:
+        return [
+            pending for pending_requests in self._shapes.get(shape, {}).values() for pending in pending_requests.by_age
+        ]
 
     def count_with_shape(self, shape: Shape) -> list[tuple[Account, int]]:
-        return [(group.account, len(tickets.by_age)) for group, tickets in self._shapes.get(shape, {}).items()]
+        return [
+            (group.account, len(pending_requests.by_age))
+            for group, pending_requests in self._shapes.get(shape, {}).items()
+        ]
 
-    def oldest_first(self, group: Group) -> Iterator[Ticket]:
-        tickets = self._shapes.get(group.shape, {}).get(group)
-        return iter(tickets.by_age if tickets else ())
+    def oldest_first(self, group: SchedulingClass) -> Iterator[PendingRequest]:
+        pending_requests = self._shapes.get(group.shape, {}).get(group)
+        return iter(pending_requests.by_age if pending_requests else ())
 
-    def census(self) -> Iterator[tuple[Ticket, int]]:
+    def totals(self) -> Iterator[tuple[PendingRequest, int]]:
         """Each group's oldest ticket, and how many leases the group waits for."""
-        return ((tickets.by_age[0], tickets.leases) for groups in self._shapes.values() for tickets in groups.values())
+        return (
+            (pending_requests.by_age[0], pending_requests.leases)
+            for groups in self._shapes.values()
+            for pending_requests in groups.values()
+        )
 
     def demand_by_queue(self) -> dict[str, Counter[str]]:
         waiting: dict[str, Counter[str]] = {}
         for shape, groups in self._shapes.items():
-            for group, tickets in groups.items():
+            for group, pending_requests in groups.items():
                 amounts = waiting.setdefault(group.account.queue, Counter())
                 for name, amount in [*shape.demand.amounts(), ("slots", UNIT)]:
-                    amounts[name] += amount * tickets.leases
+                    amounts[name] += amount * pending_requests.leases
         return waiting
 
-    def add(self, ticket: Ticket) -> None:
-        group = group_of(ticket)
+    def add(self, pending: PendingRequest) -> None:
+        group = group_of(pending)
         groups = self._shapes.setdefault(group.shape, {})
-        tickets = groups.get(group)
-        if tickets is None:
-            tickets = groups[group] = _Tickets()
-        tickets.by_age.add(ticket)
-        tickets.leases += ticket.count
-        self._tickets.add(ticket)
+        pending_requests = groups.get(group)
+        if pending_requests is None:
+            pending_requests = groups[group] = _SortedRequests()
+        pending_requests.by_age.add(pending)
+        pending_requests.leases += pending.count
+        self._pending_requests.add(pending)
         self.version += 1
 
-    def remove(self, ticket: Ticket) -> None:
-        group = group_of(ticket)
+    def remove(self, pending: PendingRequest) -> None:
+        group = group_of(pending)
         groups = self._shapes[group.shape]
-        tickets = groups[group]
-        tickets.by_age.remove(ticket)
-        tickets.leases -= ticket.count
-        self._tickets.remove(ticket)
+        pending_requests = groups[group]
+        pending_requests.by_age.remove(pending)
+        pending_requests.leases -= pending.count
+        self._pending_requests.remove(pending)
         self.version += 1
-        if not tickets.by_age:
+        if not pending_requests.by_age:
             del groups[group]
             if not groups:
                 del self._shapes[group.shape]

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Want(NamedTuple):
+class QueueDemand(NamedTuple):
     weight: float
     guarantee: float
     # The lower of its demand and its cap.
     limit: float
 
 
-def divide(total: float, wants: Sequence[Want]) -> list[float]:
+def divide(total: float, wants: Sequence[QueueDemand]) -> list[float]:
     """Each gets weight times a common level, but no less than its floor and no more than its limit."""
     floors = [min(want.guarantee, want.limit) for want in wants]
     if sum(want.limit for want in wants) <= total:

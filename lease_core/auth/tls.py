@@ -17,7 +17,7 @@ from lease_core.rpc.channels import CLIENT_OPTIONS, is_handshake_failure, start_
 SERVER_NAME = "leaselet"
 
 
-class Security:
+class ChannelCredentials:
     """Reads LEASELET_TLS, LEASELET_TLS_CA, LEASELET_TLS_CERT and LEASELET_TLS_KEY."""
 
     def __init__(self, token: str) -> None:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from lease_core.errors import ErrorCode
 from lease_core.model.actors import ActorInfo, ActorSpec
-from lease_core.model.events import Ending, Event, Span
+from lease_core.model.events import Event, LeaseEndRecord, Span
 from lease_core.model.field_types import Count, Measure, Seconds
 from lease_core.model.jobs import Command, JobInfo, JobSpec, LogChunk
 from lease_core.model.labels import Pairs
@@ -253,7 +253,7 @@ class Status(Tagged, frozen=True):
     poll: Count = 0
     # The node's own clock, for the head to echo. 0 asks for no echo.
     stamp: Seconds = 0.0
-    endings: tuple[Ending, ...] = ()
+    endings: tuple[LeaseEndRecord, ...] = ()
 
 
 class Heard(Tagged, frozen=True):

@@ -10,7 +10,7 @@ from lease_core.messages import Ack, Message, weight_bytes
 _ACK_EVERY_BYTES = limits.CHUNK_BYTES // 16
 
 
-class Journal:
+class ResendBuffer:
     """Messages are numbered by their order alone. Acks are not counted."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from lease_core.model.jobs import JobSpec, Layout, signal_name
 from lease_core.model.labels import check_labels, check_selectors
 from lease_core.model.leases import Account, LeaseKind, LeaseRequest, Shape
 from lease_core.model.nodes import NodeSpec
-from lease_core.model.resources import BUILT_IN, UNIT, Demand
+from lease_core.model.resources import BUILT_IN, UNIT, ResourceRequest
 from lease_core.model.services import ServiceSpec
 from lease_core.model.training_launchers import check_launcher
 from lease_core.names import check_name, check_text
@@ -163,7 +163,7 @@ def check_blob_ids(blob_ids: Sequence[str]) -> None:
         raise ValueError("a blob's name is its SHA-256, in hexadecimal")
 
 
-def _check_demand(demand: Demand) -> None:
+def _check_demand(demand: ResourceRequest) -> None:
     if any(amount < 0 for _, amount in demand.amounts()) or (demand.gpus > UNIT and demand.gpus % UNIT):
         raise ValueError(f"{demand} is no demand that a node could meet")
     if len(demand.custom) > limits.MAX_PAIRS or any(check_name("a resource", n) in BUILT_IN for n, _ in demand.custom):

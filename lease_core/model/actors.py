@@ -7,7 +7,7 @@ from msgspec import Struct
 from lease_core.model.field_types import Count
 from lease_core.model.labels import Pairs
 from lease_core.model.leases import LeaseRequest
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 
 
 class ActorState(StrEnum):
@@ -40,7 +40,7 @@ class ActorInfo(Struct, frozen=True):
     class_name: str = ""
     methods: tuple[str, ...] = ()
     user: str = ""
-    demand: Demand = Demand()
+    demand: ResourceRequest = ResourceRequest()
     rerun: bool = True
     # Each began it afresh from its constructor.
     crashes: Count = 0

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from lease_core.model.field_types import Count, Seconds
 from lease_core.model.leases import Account, EndCause, LeaseKind
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 from lease_core.names import printable
 
 # The outcome of a lease that a drain or a cordon handed back before its grant.
@@ -12,13 +12,13 @@ REQUEUED = "requeued"
 OUTCOMES = (*(cause.value for cause in EndCause), REQUEUED)
 
 
-class Ending(Struct, frozen=True):
+class LeaseEndRecord(Struct, frozen=True):
     """A node's word on a lease that it no longer has. It may be all that the head ever hears of a short one."""
 
     id: str
     kind: LeaseKind
     account: Account
-    demand: Demand
+    demand: ResourceRequest
     outcome: str
     # How long before the message was sent it was granted, was given notice, and ended.
     granted_s: Seconds
@@ -33,7 +33,7 @@ class Span(Struct, frozen=True, gc=False):
     node: str
     kind: LeaseKind
     account: Account
-    demand: Demand
+    demand: ResourceRequest
     granted_at: float
     revoked_at: float | None
     ended_at: float

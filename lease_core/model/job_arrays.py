@@ -12,7 +12,7 @@ from lease_core.model.field_types import Count
 _SPAN = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?:\s*:\s*(\d{1,18}))?)?", re.ASCII)
 
 
-class Span(Struct, frozen=True):
+class IndexRange(Struct, frozen=True):
     first: Count
     count: Count
     step: Count = 1
@@ -23,7 +23,7 @@ class Span(Struct, frozen=True):
 
 
 class Array(Struct, frozen=True):
-    spans: tuple[Span, ...]
+    spans: tuple[IndexRange, ...]
     # How many items may run at once. 0: any number.
     most_at_once: Count = 0
 
@@ -64,7 +64,7 @@ def format_indexes(indexes: list[int]) -> list[str]:
     return [str(first) if first == last else f"{first}-{last}" for first, last in runs]
 
 
-def _parse_span(text: str) -> Span:
+def _parse_span(text: str) -> IndexRange:
     match = _SPAN.fullmatch(text)
     if not match:
         raise ValueError(f"an array's range is like 7, 0-99 or 0-99:5, with commas between; not {text[:40]!r}")
@@ -73,4 +73,4 @@ def _parse_span(text: str) -> Span:
         raise ValueError(f"the array's range {text} runs backwards; write {last}-{first}")
     if not step:
         raise ValueError(f"the array's range {text} needs a step above 0")
-    return Span(first, (last - first) // step + 1, step)
+    return IndexRange(first, (last - first) // step + 1, step)

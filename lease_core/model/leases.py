@@ -9,7 +9,7 @@ from lease_core import limits
 from lease_core.model.field_types import Seconds
 from lease_core.model.labels import Pairs
 from lease_core.model.queues import DEFAULT_QUEUE
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 
 # Seconds on one process's monotonic clock. Only durations cross to another machine.
 Instant = float
@@ -92,7 +92,7 @@ RECALLABLE = frozenset({LeaseKind.EXECUTOR, LeaseKind.MEMBER})
 class Shape(Struct, frozen=True, cache_hash=True):
     """All that decides where a request can go, so that like requests are decided once."""
 
-    demand: Demand
+    demand: ResourceRequest
     selectors: Pairs = ()
     strategy: Strategy = Strategy.HYBRID
     node: str = ""
@@ -160,7 +160,7 @@ class LeaseInfo(Struct, frozen=True):
     revoked_s: Seconds | None = None
 
     @property
-    def demand(self) -> Demand:
+    def demand(self) -> ResourceRequest:
         """What it holds now."""
         if self.is_paused:
             return replace(self.shape.demand, cpus=0, gpus=0)

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from lease_core.model.field_types import Count, Seconds
 from lease_core.model.labels import Pairs
-from lease_core.model.resources import Demand, Room
+from lease_core.model.resources import NodeResources, ResourceRequest
 
 
 class NodeState(StrEnum):
@@ -45,7 +45,7 @@ class NodeSpec(Struct, frozen=True):
     # Tells this agent from an earlier one of the same name.
     incarnation: str
     address: str
-    total: Room
+    total: NodeResources
     gpu_ids: tuple[str, ...] = ()
     labels: Pairs = ()
     python: str = ""
@@ -57,7 +57,7 @@ class NodeLoad(Struct, frozen=True):
     # Rises with each change: a load can come both straight from its node and, later, by the head.
     version: Count
     state: NodeState
-    free: Room
+    free: NodeResources
     contended: bool = False
 
 
@@ -83,7 +83,7 @@ class Move(Struct, frozen=True):
 
     id: str
     user: str
-    demand: Demand
+    demand: ResourceRequest
     sources: tuple[str, ...]
     # Empty if there is no room for it.
     targets: tuple[str, ...]

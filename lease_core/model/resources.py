@@ -41,7 +41,7 @@ def describe_amount(name: str, amount: int) -> str:
     return f"{format_number(amount / UNIT)} {noun or name}"
 
 
-class Demand(Struct, frozen=True):
+class ResourceRequest(Struct, frozen=True):
     """Every lease also takes one slot."""
 
     cpus: int = 0
@@ -50,13 +50,13 @@ class Demand(Struct, frozen=True):
     custom: Amounts = ()
 
     @staticmethod
-    def of(cpus: object = 0, gpus: object = 0, memory: object = None, resources: object = None) -> Demand:
+    def of(cpus: object = 0, gpus: object = 0, memory: object = None, resources: object = None) -> ResourceRequest:
         """From what a user wrote, or an error that names the bad value."""
         gpu_units = to_units("gpus", gpus)
         if gpu_units > UNIT and gpu_units % UNIT:
             raise ValueError(f"gpus must be a whole number or a fraction below 1, not {gpus!r}")
         size_bytes = 0 if memory is None else parse_size("memory", memory)
-        return Demand(to_units("cpus", cpus), gpu_units, size_bytes, custom_amounts(resources))
+        return ResourceRequest(to_units("cpus", cpus), gpu_units, size_bytes, custom_amounts(resources))
 
     def amounts(self) -> list[tuple[str, int]]:
         named = [("cpus", self.cpus), ("gpus", self.gpus), ("memory", self.memory), *self.custom]
@@ -66,7 +66,7 @@ class Demand(Struct, frozen=True):
         return ", ".join(describe_amount(*pair) for pair in self.amounts()) or "only a slot"
 
 
-class Room(Struct, frozen=True):
+class NodeResources(Struct, frozen=True):
     """A node's total or free resources. GPUs are counted per device: two halves are not a whole."""
 
     cpus: int = 0
@@ -75,10 +75,10 @@ class Room(Struct, frozen=True):
     slots: int = 0
     custom: Amounts = ()
 
-    def fits(self, demand: Demand) -> bool:
+    def fits(self, demand: ResourceRequest) -> bool:
         return not self.lacks(demand)
 
-    def lacks(self, demand: Demand) -> list[str]:
+    def lacks(self, demand: ResourceRequest) -> list[str]:
         """The resources of which there is too little. An overdrawn one stops only who needs it."""
         short = []
         if demand.cpus and demand.cpus > self.cpus:
@@ -94,7 +94,7 @@ class Room(Struct, frozen=True):
             short.append("slots")
         return short
 
-    def times(self, demand: Demand) -> int:
+    def times(self, demand: ResourceRequest) -> int:
         """How many such leases fit together."""
         have = {"cpus": self.cpus, "memory": self.memory, **dict(self.custom)}
         counts = [self.slots, *(have.get(name, 0) // amount for name, amount in demand.amounts() if name != "gpus")]
@@ -104,7 +104,7 @@ class Room(Struct, frozen=True):
             counts.append(sum(max(0, room) // demand.gpus for room in self.gpus))
         return max(0, min(counts))
 
-    def pick_devices(self, demand: Demand) -> tuple[int, ...]:
+    def pick_devices(self, demand: ResourceRequest) -> tuple[int, ...]:
         """The indexes of the devices that the demand would get; none if it does not fit."""
         if not demand.gpus:
             return ()
@@ -116,13 +116,13 @@ class Room(Struct, frozen=True):
         whole = [i for i, room in enumerate(self.gpus) if room == UNIT]
         return tuple(whole[:count]) if len(whole) >= count else ()
 
-    def take(self, demand: Demand, devices: tuple[int, ...]) -> Room:
+    def take(self, demand: ResourceRequest, devices: tuple[int, ...]) -> NodeResources:
         return self._add(demand, devices, -1)
 
-    def give(self, demand: Demand, devices: tuple[int, ...]) -> Room:
+    def give(self, demand: ResourceRequest, devices: tuple[int, ...]) -> NodeResources:
         return self._add(demand, devices, 1)
 
-    def without(self, demand: Demand) -> Room:
+    def without(self, demand: ResourceRequest) -> NodeResources:
         """What is left once the demand is served, also where it has yet to fit."""
         devices = self.pick_devices(demand)
         if demand.gpus and not devices:
@@ -135,7 +135,7 @@ class Room(Struct, frozen=True):
         built_in = (self.cpus, sum(self.gpus), self.memory, self.slots * UNIT)
         return dict([*zip(BUILT_IN, built_in, strict=True), *self.custom])
 
-    def _add(self, demand: Demand, devices: tuple[int, ...], sign: int) -> Room:
+    def _add(self, demand: ResourceRequest, devices: tuple[int, ...], sign: int) -> NodeResources:
         gpus, custom = self.gpus, self.custom
         if devices:
             each = sign * min(demand.gpus, UNIT)
@@ -144,7 +144,7 @@ class Room(Struct, frozen=True):
             asked = dict(demand.custom)
             custom = tuple((name, room + sign * asked.get(name, 0)) for name, room in custom)
         cpus, memory = self.cpus + sign * demand.cpus, self.memory + sign * demand.memory
-        return Room(cpus, gpus, memory, self.slots + sign, custom)
+        return NodeResources(cpus, gpus, memory, self.slots + sign, custom)
 
 
 def default_slots(cpus: int) -> int:

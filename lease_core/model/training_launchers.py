@@ -15,7 +15,7 @@ class Tool(StrEnum):
     ACCELERATE = "accelerate launch"
 
 
-class Launcher(NamedTuple):
+class TrainingLauncher(NamedTuple):
     tool: Tool
     arguments: Sequence[bytes]
 
@@ -33,12 +33,12 @@ _ENTRY_POINTS: dict[tuple[bytes, ...], Tool] = {
 _SWITCHES = frozenset({"standalone", "m", "module", "no_python", "run_path", "cpu", "multi_gpu", "q", "quiet", "debug"})
 
 
-def launcher_of(argv: Sequence[bytes]) -> Launcher | None:
+def launcher_of(argv: Sequence[bytes]) -> TrainingLauncher | None:
     if argv and re.fullmatch(rb"(.*/)?python[\d.]*t?", argv[0]):
         argv = list(dropwhile(lambda word: word.startswith(b"-"), argv[1:]))
     for words, tool in _ENTRY_POINTS.items():
         if argv and (argv[0].rpartition(b"/")[2], *argv[1 : len(words)]) == words:
-            return Launcher(tool, argv[len(words) :])
+            return TrainingLauncher(tool, argv[len(words) :])
     return None
 
 

@@ -12,7 +12,7 @@ from lease_core.model.labels import check_selectors
 from lease_core.model.leases import Account, LeaseInfo, LeaseRequest, Shape, Strategy
 from lease_core.model.nodes import DrainReason, Move, NodeInfo
 from lease_core.model.queues import DEFAULT_QUEUE, QueueInfo, QueueSpec
-from lease_core.model.resources import BUILT_IN, UNIT, Amounts, Demand
+from lease_core.model.resources import BUILT_IN, UNIT, Amounts, ResourceRequest
 from lease_core.names import check_name, check_text
 from lease_core.quantities import check_number
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
@@ -35,7 +35,7 @@ def read_request(wire: pb.RequestLeaseRequest) -> LeaseRequest:
     asked = wire.resources
     if asked.slots:
         raise ValueError("resources.slots must be left out: every lease takes one")
-    demand = Demand.of(asked.cpus, asked.gpus, asked.memory_bytes, dict(asked.custom))
+    demand = ResourceRequest.of(asked.cpus, asked.gpus, asked.memory_bytes, dict(asked.custom))
     strategy = read_choice("strategy", wire.strategy, _STRATEGIES)
     shape = Shape(demand, check_selectors(dict(wire.labels)), strategy, optional_name("node", wire.node))
     ttl_s = check_number("ttl_s", wire.ttl_s) if wire.HasField("ttl_s") else limits.LEASE_TTL_S

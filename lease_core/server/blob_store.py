@@ -22,7 +22,7 @@ from lease_core.rpc.gen.leaselet_internal_pb2_grpc import BlobsServicer
 _ID = re.compile(r"[0-9a-f]{64}")
 
 
-class BlobFolder:
+class DiskBlobStore:
     def __init__(self, path: Path, limit_bytes: int | None, whose: str, is_durable: bool) -> None:
         """Without a limit, it may take half of what is free on its disk."""
         self.path = path
@@ -130,7 +130,7 @@ def _sync_folder(path: Path) -> None:
 
 
 class BlobService(BlobsServicer):
-    def __init__(self, folder: BlobFolder) -> None:
+    def __init__(self, folder: DiskBlobStore) -> None:
         self._folder = folder
 
     async def Store(self, request_iterator: AsyncIterator[pb.BlobPiece], context: Any) -> pb.Done:

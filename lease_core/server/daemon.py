@@ -16,8 +16,8 @@ import uvloop
 
 from lease_core import limits
 from lease_core.errors import AuthError
-from lease_core.process_config import Launch
-from lease_core.server import malloc_tuning as heap
+from lease_core.process_config import ProcessConfig
+from lease_core.server import malloc_tuning
 
 _PARENT_CHECK_S = 0.2
 
@@ -29,7 +29,7 @@ class StartupError(Exception):
     """Its message is for whoever started the process."""
 
 
-def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
+def run(launch: ProcessConfig, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
     _configure_logs(logging.WARNING if launch.quiet else logging.INFO)
     # Each worker and each link takes descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -37,8 +37,8 @@ def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
-    heap.keep_small(loop)
-    heap.spare_the_collector()
+    malloc_tuning.keep_small(loop)
+    malloc_tuning.spare_the_collector()
     code = 1
     try:
         loop.run_until_complete(main())
@@ -57,13 +57,13 @@ def run(launch: Launch, main: Callable[[], Coroutine[Any, Any, None]]) -> NoRetu
     os._exit(code)
 
 
-def announce(launch: Launch, **news: str) -> None:
+def announce(launch: ProcessConfig, **news: str) -> None:
     if launch.ready_fd is not None:
         with contextlib.suppress(OSError):
             os.write(launch.ready_fd, json.dumps(news).encode() + b"\n")
 
 
-async def first_of(launch: Launch, *jobs: Coroutine[Any, Any, object]) -> None:
+async def first_of(launch: ProcessConfig, *jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one ends or raises, or the parent dies."""
     tasks = [asyncio.create_task(job) for job in jobs]
     if launch.parent_pid is not None:

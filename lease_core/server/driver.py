@@ -17,7 +17,7 @@ from lease_core.messages.validation import check_message
 from lease_core.model.leases import Instant
 from lease_core.rpc import codec
 from lease_core.rpc.codec import Envelope
-from lease_core.server.send_queue import Outbox
+from lease_core.server.send_queue import SendQueue
 
 # The finest grain of deadlines, and of lazy reports.
 TICK_S = 0.05
@@ -52,9 +52,9 @@ class Machine(Protocol):
     def advance(self, now: Instant) -> list[Effect]: ...
 
 
-class Host:
+class StateMachineDriver:
     def __init__(self, machine: Machine) -> None:
-        self.links: dict[Link, Outbox] = {}
+        self.links: dict[Link, SendQueue] = {}
         self._machine = machine
         self._loop = asyncio.get_running_loop()
         self._log = structlog.get_logger().bind()
@@ -63,15 +63,15 @@ class Host:
         self._is_dozing = False
         self._timer: asyncio.TimerHandle | None = None
 
-    def open_link(self, link: Link = "") -> tuple[Link, Outbox]:
+    def open_link(self, link: Link = "") -> tuple[Link, SendQueue]:
         link = link or f"in {next(self._link_numbers)}"
-        outbox = self.links[link] = Outbox()
-        return link, outbox
+        send_queue = self.links[link] = SendQueue()
+        return link, send_queue
 
-    def close_link(self, link: Link, outbox: Outbox) -> None:
-        if self.links.get(link) is outbox:
+    def close_link(self, link: Link, send_queue: SendQueue) -> None:
+        if self.links.get(link) is send_queue:
             del self.links[link]
-            outbox.close()
+            send_queue.close()
             self.apply(self._machine.on_link_closed(link, time.monotonic()))
 
     def receive(self, link: Link, message: Message) -> None:
@@ -88,14 +88,14 @@ class Host:
 
     def carry_out(self, effect: Effect) -> None:
         if isinstance(effect, Send):
-            if outbox := self.links.get(effect.link):
-                outbox.put(effect.message)
+            if send_queue := self.links.get(effect.link):
+                send_queue.put(effect.message)
         elif isinstance(effect, Log):
             self._log.info(effect.event, **effect.fields)
         elif isinstance(effect, CloseLink):
-            if outbox := self.links.get(effect.link):
+            if send_queue := self.links.get(effect.link):
                 # Later, as the machine is in the middle of a step.
-                self._loop.call_soon(self.close_link, effect.link, outbox)
+                self._loop.call_soon(self.close_link, effect.link, send_queue)
         else:
             raise TypeError(f"no way to carry out {effect!r}")
 
@@ -114,36 +114,36 @@ class Host:
 
     async def exchange(self, message: Message) -> Message:
         """One message and its reply, on a link of their own. That is all a unary RPC is."""
-        link, outbox = self.open_link()
+        link, send_queue = self.open_link()
         try:
             self.receive(link, message)
-            return (await outbox.take())[0]
+            return (await send_queue.take())[0]
         finally:
-            self.close_link(link, outbox)
+            self.close_link(link, send_queue)
 
     async def serve(self, incoming: AsyncIterator[Envelope], write: Write) -> None:
         """Runs a stream that another process has opened."""
         await self.pump(*self.open_link(), incoming, write)
 
-    async def pump(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope], write: Write) -> None:
+    async def pump(self, link: Link, send_queue: SendQueue, incoming: AsyncIterable[Envelope], write: Write) -> None:
         """Moves messages both ways, until either end closes the link. Raises Malformed."""
-        reader = asyncio.create_task(self._read(link, outbox, incoming))
+        reader = asyncio.create_task(self._read(link, send_queue, incoming))
         try:
             with contextlib.suppress(*STREAM_ERRORS):
-                while messages := await outbox.take():
+                while messages := await send_queue.take():
                     for envelope in codec.envelopes(messages):
                         await write(envelope)
             if reader.done():
                 reader.result()
         finally:
             reader.cancel()
-            self.close_link(link, outbox)
+            self.close_link(link, send_queue)
 
-    async def _read(self, link: Link, outbox: Outbox, incoming: AsyncIterable[Envelope]) -> None:
+    async def _read(self, link: Link, send_queue: SendQueue, incoming: AsyncIterable[Envelope]) -> None:
         try:
             async for envelope in incoming:
                 for message in read_messages(envelope):
-                    if not outbox.is_closed:
+                    if not send_queue.is_closed:
                         self.receive(link, message)
         except STREAM_ERRORS:
             pass
@@ -152,7 +152,7 @@ class Host:
         except Exception:
             self._log.exception("closing a link whose message could not be handled", link=link)
         finally:
-            self.close_link(link, outbox)
+            self.close_link(link, send_queue)
 
     def _run_pass(self) -> None:
         self._pass_is_due = False

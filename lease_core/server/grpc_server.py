@@ -13,18 +13,18 @@ from lease_core import limits
 from lease_core.addresses import join_address
 from lease_core.auth.tokens import TokenCheck
 from lease_core.messages import Ask
-from lease_core.rpc import link_stub as links
+from lease_core.rpc import link_stub
 from lease_core.rpc.channels import SERVER_OPTIONS
 from lease_core.rpc.codec import Envelope, envelopes
 from lease_core.rpc.gen import leaselet_internal_pb2_grpc, leaselet_v1_pb2, leaselet_v1_pb2_grpc
-from lease_core.server.blob_store import BlobFolder, BlobService
+from lease_core.server.blob_store import BlobService, DiskBlobStore
 from lease_core.server.daemon import StartupError
-from lease_core.server.driver import Host, Malformed, read_messages
+from lease_core.server.driver import Malformed, StateMachineDriver, read_messages
 from lease_core.server.public_api import PublicApi
 
 
 class _Links:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: StateMachineDriver) -> None:
         self._host = host
 
     async def open(self, request_iterator: AsyncIterator[Envelope], context: Any) -> None:
@@ -60,7 +60,7 @@ class Server:
         except RuntimeError:
             raise StartupError(f"cannot listen on {address}; pick another with --listen") from None
 
-    async def start(self, host: Host, blobs: BlobFolder) -> None:
+    async def start(self, host: StateMachineDriver, blobs: DiskBlobStore) -> None:
         leaselet_internal_pb2_grpc.add_BlobsServicer_to_server(BlobService(blobs), self._server)
         leaselet_v1_pb2_grpc.add_LeaseletServicer_to_server(PublicApi(host), self._server)
         served = _Links(host)
@@ -68,7 +68,7 @@ class Server:
             "Open": grpc.stream_stream_rpc_method_handler(served.open),
             "Exchange": grpc.unary_unary_rpc_method_handler(served.exchange),
         }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(links.SERVICE, methods)])
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(link_stub.SERVICE, methods)])
         public_name = leaselet_v1_pb2.DESCRIPTOR.services_by_name["Leaselet"].full_name
         checks: Any = health.aio.HealthServicer()
         await checks.set(public_name, health_pb2.HealthCheckResponse.SERVING)

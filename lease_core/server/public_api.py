@@ -9,12 +9,11 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import LimitExceeded
 from lease_core.names import check_name
-from lease_core.rpc import convert_v1 as public
-from lease_core.rpc import convert_v1_jobs as public_jobs
+from lease_core.rpc import convert_v1, convert_v1_jobs
 from lease_core.rpc.channels import STATUS_OF
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletServicer
-from lease_core.server.driver import Host
+from lease_core.server.driver import StateMachineDriver
 
 _Reply = TypeVar("_Reply")
 # grpc.aio.ServicerContext, which the generated stubs cannot be told is the only kind passed.
@@ -22,17 +21,17 @@ _Context = Any
 
 
 class PublicApi(LeaseletServicer):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: StateMachineDriver) -> None:
         self._host = host
 
     async def RequestLease(self, request: pb.RequestLeaseRequest, context: _Context) -> pb.RequestLeaseReply:
-        reply = await self._exchange(context, lambda: m.Request(public.read_request(request)))
+        reply = await self._exchange(context, lambda: m.Request(convert_v1.read_request(request)))
         assert isinstance(reply, (m.Granted, m.Failed))
-        return public.write_outcome(reply)
+        return convert_v1.write_outcome(reply)
 
     async def RenewLease(self, request: pb.RenewLeaseRequest, context: _Context) -> pb.RenewLeaseReply:
         renewed = await self._ask(context, lambda: m.Renew(check_name("lease_id", request.lease_id)), m.Renewed)
-        return public.write_renewal(renewed)
+        return convert_v1.write_renewal(renewed)
 
     async def ReturnLease(self, request: pb.ReturnLeaseRequest, context: _Context) -> pb.ReturnLeaseReply:
         await self._ask(context, lambda: m.Return(check_name("lease_id", request.lease_id)), m.Done)
@@ -43,16 +42,16 @@ class PublicApi(LeaseletServicer):
         return pb.CancelLeaseReply()
 
     async def DrainNode(self, request: pb.DrainNodeRequest, context: _Context) -> pb.DrainNodeReply:
-        return pb.DrainNodeReply(node=await self._order(context, lambda: public.read_drain(request)))
+        return pb.DrainNodeReply(node=await self._order(context, lambda: convert_v1.read_drain(request)))
 
     async def CordonNode(self, request: pb.CordonNodeRequest, context: _Context) -> pb.CordonNodeReply:
         node = await self._order(
-            context, lambda: m.Cordon(public.optional_name("node", request.node), request.until_exit)
+            context, lambda: m.Cordon(convert_v1.optional_name("node", request.node), request.until_exit)
         )
         return pb.CordonNodeReply(node=node)
 
     async def UncordonNode(self, request: pb.UncordonNodeRequest, context: _Context) -> pb.UncordonNodeReply:
-        node = await self._order(context, lambda: m.Uncordon(public.optional_name("node", request.node)))
+        node = await self._order(context, lambda: m.Uncordon(convert_v1.optional_name("node", request.node)))
         return pb.UncordonNodeReply(node=node)
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: _Context) -> pb.ListNodesReply:
@@ -60,11 +59,13 @@ class PublicApi(LeaseletServicer):
             return m.ListNodes(tuple(check_name("names", name) for name in request.names))
 
         listed = await self._ask(context, read, m.NodeList)
-        return pb.ListNodesReply(nodes=map(public.write_node, listed.nodes))
+        return pb.ListNodesReply(nodes=map(convert_v1.write_node, listed.nodes))
 
     async def ListLeases(self, request: pb.ListLeasesRequest, context: _Context) -> pb.ListLeasesReply:
-        listed = await self._ask(context, lambda: m.ListLeases(public.optional_name("node", request.node)), m.LeaseList)
-        return pb.ListLeasesReply(leases=map(public.write_lease, listed.leases))
+        listed = await self._ask(
+            context, lambda: m.ListLeases(convert_v1.optional_name("node", request.node)), m.LeaseList
+        )
+        return pb.ListLeasesReply(leases=map(convert_v1.write_lease, listed.leases))
 
     async def Why(self, request: pb.WhyRequest, context: _Context) -> pb.WhyReply:
         explanation = await self._ask(context, lambda: m.Why(check_name("id", request.id)), m.Explanation)
@@ -74,12 +75,14 @@ class PublicApi(LeaseletServicer):
         def read() -> m.Message:
             return m.PreviewDrain(tuple(check_name("names", name) for name in request.names))
 
-        return pb.PreviewDrainReply(moves=map(public.write_move, (await self._ask(context, read, m.MoveList)).moves))
+        return pb.PreviewDrainReply(
+            moves=map(convert_v1.write_move, (await self._ask(context, read, m.MoveList)).moves)
+        )
 
     async def SetQueue(self, request: pb.SetQueueRequest, context: _Context) -> pb.SetQueueReply:
-        listed = await self._ask(context, lambda: m.SetQueue(public.read_queue(request)), m.QueueList)
+        listed = await self._ask(context, lambda: m.SetQueue(convert_v1.read_queue(request)), m.QueueList)
         # Someone else can have deleted it meanwhile.
-        found = (public.write_queue(info) for info in listed.queues if info.spec.name == request.name)
+        found = (convert_v1.write_queue(info) for info in listed.queues if info.spec.name == request.name)
         return pb.SetQueueReply(queue=next(found, pb.Queue(name=request.name)))
 
     async def DeleteQueue(self, request: pb.DeleteQueueRequest, context: _Context) -> pb.DeleteQueueReply:
@@ -88,16 +91,18 @@ class PublicApi(LeaseletServicer):
 
     async def ListQueues(self, request: pb.ListQueuesRequest, context: _Context) -> pb.ListQueuesReply:
         listed = await self._ask(context, m.ListQueues, m.QueueList)
-        return pb.ListQueuesReply(queues=map(public.write_queue, listed.queues))
+        return pb.ListQueuesReply(queues=map(convert_v1.write_queue, listed.queues))
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: _Context) -> pb.SubmitJobReply:
-        return pb.SubmitJobReply(job=await self._job(context, lambda: m.SubmitJob(public_jobs.read_job(request))))
+        return pb.SubmitJobReply(job=await self._job(context, lambda: m.SubmitJob(convert_v1_jobs.read_job(request))))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: _Context) -> pb.ListJobsReply:
-        return pb.ListJobsReply(jobs=map(public_jobs.write_job, (await self._ask(context, m.ListJobs, m.JobList)).jobs))
+        return pb.ListJobsReply(
+            jobs=map(convert_v1_jobs.write_job, (await self._ask(context, m.ListJobs, m.JobList)).jobs)
+        )
 
     async def WaitJob(self, request: pb.WaitJobRequest, context: _Context) -> pb.WaitJobReply:
-        return pb.WaitJobReply(job=await self._job(context, lambda: public_jobs.read_wait(request)))
+        return pb.WaitJobReply(job=await self._job(context, lambda: convert_v1_jobs.read_wait(request)))
 
     async def CancelJob(self, request: pb.CancelJobRequest, context: _Context) -> pb.CancelJobReply:
         job = await self._job(context, lambda: m.CancelJob(check_name("id", request.id), request.now))
@@ -107,13 +112,15 @@ class PublicApi(LeaseletServicer):
         return pb.RetryJobReply(job=await self._job(context, lambda: m.RetryJob(check_name("id", request.id))))
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: _Context) -> pb.ReadLogsReply:
-        return public_jobs.write_page(await self._ask(context, lambda: public_jobs.read_logs(request), m.LogPage))
+        return convert_v1_jobs.write_page(
+            await self._ask(context, lambda: convert_v1_jobs.read_logs(request), m.LogPage)
+        )
 
     async def _job(self, context: _Context, read: Callable[[], m.Message]) -> pb.Job:
-        return public_jobs.write_job((await self._ask(context, read, m.JobList)).jobs[0])
+        return convert_v1_jobs.write_job((await self._ask(context, read, m.JobList)).jobs[0])
 
     async def _order(self, context: _Context, read: Callable[[], m.Message]) -> pb.Node:
-        return public.write_node((await self._ask(context, read, m.NodeList)).nodes[0])
+        return convert_v1.write_node((await self._ask(context, read, m.NodeList)).nodes[0])
 
     async def _ask(self, context: _Context, read: Callable[[], m.Message], expected: type[_Reply]) -> _Reply:
         answer = await self._exchange(context, lambda: m.Ask(0, read()))

@@ -7,7 +7,7 @@ from lease_core import limits
 from lease_core.messages import Message, weight_bytes
 
 
-class Outbox:
+class SendQueue:
     """Has one reader, since a gRPC stream takes one write at a time."""
 
     def __init__(self) -> None:

@@ -83,7 +83,7 @@ class Arguments:
 
     def _unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
         self._holder.unpark(call, error)
-        self._session.router.wake(self._holder)
+        self._session.client_state.wake(self._holder)
 
     def _pickle(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         kept: list[object] = [value for value in (*args, *kwargs.values()) if isinstance(value, Ref)]

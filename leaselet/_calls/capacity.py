@@ -7,13 +7,13 @@ from lease_core.messages import ListNodes, NodeList
 from lease_core.model.labels import unmatched
 from lease_core.model.leases import Shape
 from lease_core.model.nodes import NodeState
-from leaselet._connection.api_client import Control
+from leaselet._connection.api_client import ApiClient
 from leaselet._connection.session import Session
 
 
 def capacity(session: Session, shape: Shape) -> int:
     """If nothing else ran. At least 1, so that work is submitted, and waits or fails as any other would."""
-    with contextlib.closing(Control(session.router.heads, session.security, limits.TAKEOVER_S)) as control:
+    with contextlib.closing(ApiClient(session.client_state.heads, session.security, limits.TAKEOVER_S)) as control:
         listed = control.ask(ListNodes())
     assert isinstance(listed, NodeList)
     specs = (node.spec for node in listed.nodes if node.load.state is NodeState.ALIVE)

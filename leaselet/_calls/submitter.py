@@ -18,7 +18,7 @@ from leaselet._calls.arguments import Arguments, is_future
 from leaselet._calls.nested_wait import new_future
 from leaselet._connection.session import Session
 from leaselet._dispatch.calls import Call, Cost
-from leaselet._dispatch.executor_leases import Pool
+from leaselet._dispatch.executor_leases import ExecutorLeases
 from leaselet._dispatch.raw_lease import RawLease
 from leaselet._specs.inputs import setup_for, updated
 from leaselet._specs.options import Options
@@ -30,7 +30,7 @@ Initializer = tuple[Callable[..., object], tuple[Any, ...]]
 
 class Submitter:
     def __init__(
-        self, session: Session, holder: Pool | RawLease, options: Options, initializer: Initializer | None
+        self, session: Session, holder: ExecutorLeases | RawLease, options: Options, initializer: Initializer | None
     ) -> None:
         self._session = session
         self._holder = holder
@@ -97,25 +97,25 @@ class Submitter:
         with self._setup_lock:
             if self._is_set_up:
                 return
-            feeder, packed, prelude = self._holder.feeder, None, self._catalog.prelude()
-            feeder.setup_bundles = [prelude] if prelude else []
+            batcher, packed, prelude = self._holder.batcher, None, self._catalog.prelude()
+            batcher.setup_bundles = [prelude] if prelude else []
             if self._initializer:
                 function, args = self._initializer
                 call = Call(Future(), self._catalog.bundle(function), b"", Cost())
                 self._arguments.prepare(call, tuple(arg.result() if is_future(arg) else arg for arg in args), {})
-                feeder.setup_bundles.append(call.bundle)
+                batcher.setup_bundles.append(call.bundle)
                 packed = call.bundle.id, call.arguments
             else:
                 call = None
-            feeder.keeps = self._options, call
-            feeder.setup = setup_for(self._session, self._options, prelude, packed)
+            batcher.keeps = self._options, call
+            batcher.setup = setup_for(self._session, self._options, prelude, packed)
             self._is_set_up = True
 
     def _update_setup(self) -> None:
         with self._setup_lock:
-            feeder, seen = self._holder.feeder, (watcher.version, current_levels())
-            if (setup := updated(feeder.setup, self._options)) != feeder.setup:
-                feeder.setup = setup
+            batcher, seen = self._holder.batcher, (watcher.version, current_levels())
+            if (setup := updated(batcher.setup, self._options)) != batcher.setup:
+                batcher.setup = setup
             self._modules_version, self._log_levels = seen
 
 

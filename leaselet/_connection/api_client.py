@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.errors import ClusterUnavailable
 from lease_core.messages import ActorList, Answer, Ask, Hello, ListActors, LogPage, Message, Refused, Welcome
 from lease_core.model.actors import ActorInfo
@@ -22,7 +22,7 @@ from lease_core.rpc.convert_v1 import write_amounts
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
 from lease_core.rpc.link_stub import LinksStub
-from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import at_exit
 from leaselet._records import (
     DrainRecord,
     JobRecord,
@@ -45,8 +45,8 @@ _RETRY_S = 0.05
 _FIRST_POLL_S, _LAST_POLL_S = 0.005, 0.25
 
 
-class Control:
-    def __init__(self, addresses: Iterable[str], security: Security, patience_s: float = 0.0) -> None:
+class ApiClient:
+    def __init__(self, addresses: Iterable[str], security: ChannelCredentials, patience_s: float = 0.0) -> None:
         """Each RPC tries the addresses in turn, and goes on trying for `patience_s`."""
         self.security = security
         self._channels = {address: security.channel(address) for address in dict.fromkeys(addresses)}
@@ -206,7 +206,7 @@ class Control:
 
     def _call_at(self, address: str, rpc: Callable[..., _Reply]) -> _Reply:
         def call() -> _Reply:
-            _at_exit.spare(self._channels[address])
+            at_exit.spare(self._channels[address])
             return rpc(self._channels[address], metadata=self.security.metadata, timeout=_TIMEOUT_S)
 
         try:

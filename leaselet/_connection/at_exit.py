@@ -9,17 +9,17 @@ from collections.abc import Callable
 from enum import IntEnum
 
 
-class Stage(IntEnum):
+class ExitPhase(IntEnum):
     FINISH_WORK = 0
     CLOSE_CLIENTS = 1
     STOP_CLUSTERS = 2
 
 
-_actions: dict[Callable[[], object], Stage] = {}
+_actions: dict[Callable[[], object], ExitPhase] = {}
 _spared: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def register(stage: Stage, action: Callable[[], object]) -> None:
+def register(stage: ExitPhase, action: Callable[[], object]) -> None:
     _actions[action] = stage
 
 
@@ -41,7 +41,7 @@ def _wind_up() -> None:
     # An interpreter waits for a process pool's futures. After Ctrl-C, nobody wants it to.
     is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for action, stage in sorted(_actions.copy().items(), key=lambda pair: pair[1]):
-        if stage is Stage.FINISH_WORK and is_interrupted:
+        if stage is ExitPhase.FINISH_WORK and is_interrupted:
             continue
         try:
             action()

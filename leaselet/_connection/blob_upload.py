@@ -10,20 +10,20 @@ from weakref import WeakValueDictionary
 import grpc
 
 from lease_core import limits
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.blobs.content import Content
 from lease_core.errors import ClusterUnavailable, LeaseletError
 from lease_core.rpc.channels import interpret
 from lease_core.rpc.gen.leaselet_internal_pb2 import BlobPiece
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import BlobsStub
-from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import at_exit
 
 _T = TypeVar("_T")
 _AGAIN_S = 0.1
 
 
 class Transfers:
-    def __init__(self, security: Security) -> None:
+    def __init__(self, security: ChannelCredentials) -> None:
         self._security = security
         # Each lives for as long as a call that needs it does.
         self._offered: WeakValueDictionary[str, Content] = WeakValueDictionary()
@@ -62,7 +62,7 @@ class Transfers:
     def fetch(self, addresses: list[str], blob_id: str) -> bytearray:
         def read(stub: BlobsStub) -> bytearray:
             data = bytearray()
-            _at_exit.spare(call := stub.Fetch(BlobPiece(id=blob_id), metadata=self._security.metadata))
+            at_exit.spare(call := stub.Fetch(BlobPiece(id=blob_id), metadata=self._security.metadata))
             for piece in call:
                 data += piece.data
             return data
@@ -83,7 +83,7 @@ class Transfers:
                 channel = self._kept.pop(address, None) or self._security.channel(address)
                 with contextlib.ExitStack() as on_failure:
                     on_failure.callback(channel.close)
-                    _at_exit.spare(channel)
+                    at_exit.spare(channel)
                     try:
                         result = call(BlobsStub(channel))
                         on_failure.pop_all()

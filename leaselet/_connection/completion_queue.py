@@ -21,7 +21,7 @@ _MAX_QUEUED = 64
 _log = logging.getLogger("leaselet")
 
 
-class Settler:
+class CompletionQueue:
     """Works in order and on one thread at a time, outside the session's lock, as a callback may submit."""
 
     def __init__(self) -> None:

@@ -11,10 +11,10 @@ from queue import SimpleQueue
 import grpc
 
 from lease_core import addresses, limits
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.errors import ErrorCode
 from lease_core.messages import Ack, Goodbye, Hello, Message, Refused, Resumed, Shortcut
-from lease_core.messages.resend_buffer import Journal
+from lease_core.messages.resend_buffer import ResendBuffer
 from lease_core.rpc.channels import interpret
 from leaselet._connection.stream import Stream, connect_shortcut
 
@@ -27,7 +27,7 @@ class StreamLink:
     def __init__(
         self,
         address: str,
-        security: Security,
+        security: ChannelCredentials,
         on_messages: Callable[["StreamLink", list[Message]], None],
         on_lost: Callable[["StreamLink", Refused], None],
     ) -> None:
@@ -40,7 +40,7 @@ class StreamLink:
         self._on_lost = on_lost
         self._session = secrets.token_hex(16)
         self._queue: SimpleQueue[Message | Callable[[], object] | None] = SimpleQueue()
-        self._journal = Journal()
+        self._resend_buffer = ResendBuffer()
         # Held from taking messages out of the queue until they are in the journal.
         self._taking = threading.Lock()
         self._is_resumable = False
@@ -98,7 +98,7 @@ class StreamLink:
             machine=addresses.machine_id(),
             session=self._session,
             resumes=self._is_resumable,
-            received=self._journal.received,
+            received=self._resend_buffer.received,
         )
         stream = self.stream = Stream(self.address, self._security, hello, self._outgoing)
         opening: list[Message] = []
@@ -121,7 +121,7 @@ class StreamLink:
         match opening:
             case [Resumed(received=received), *rest]:
                 self._is_resumable = True
-                self._replay = [Ack(self._journal.received), *self._journal.replay(received)]
+                self._replay = [Ack(self._resend_buffer.received), *self._resend_buffer.replay(received)]
                 return rest[0] if rest and isinstance(rest[0], Shortcut) else None
             case _:
                 # The head's links are not resumed: the requests on one are simply repeated.
@@ -133,8 +133,8 @@ class StreamLink:
         if self._is_resumable:
             for message in messages:
                 if type(message) is Ack:
-                    self._queue.put(partial(self._journal.on_ack, message.received))
-                elif ack := self._journal.on_received(message):
+                    self._queue.put(partial(self._resend_buffer.on_ack, message.received))
+                elif ack := self._resend_buffer.on_received(message):
                     self._queue.put(ack)
         self._on_messages(self, messages)
 
@@ -149,7 +149,7 @@ class StreamLink:
                     return
                 messages, is_open = self._take()
                 if self._is_resumable:
-                    self._journal.on_sent(messages)
+                    self._resend_buffer.on_sent(messages)
             yield messages
 
     def _take(self) -> tuple[list[Message], bool]:

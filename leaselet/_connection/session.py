@@ -18,17 +18,17 @@ from queue import Empty, SimpleQueue
 from typing import Any, ClassVar
 
 from lease_core import limits
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.calls.context import running
 from lease_core.effects import CloseLink, Effect, Send
 from lease_core.errors import ClusterUnavailable, ErrorCode
 from lease_core.messages import Lacking, Message, Refused, Welcome
-from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import at_exit
 from leaselet._connection.blob_upload import Transfers
-from leaselet._connection.completion_queue import Settler
+from leaselet._connection.completion_queue import CompletionQueue
 from leaselet._connection.resumable_link import StreamLink
-from leaselet._dispatch.calls import Dial, Upload
-from leaselet._dispatch.client_state import Part, Router
+from leaselet._dispatch.calls import Dial, UploadArgument
+from leaselet._dispatch.client_state import ClientState, Part
 
 _TICK_S = 0.025
 _IDLE_TICK_S = 5.0
@@ -53,10 +53,10 @@ class Session:
         if self._is_in_fork:
             raise _FORKED()
         self.id = secrets.token_hex(4)
-        self.settler = Settler()
+        self.completions = CompletionQueue()
         # Once set, it is what all work fails with.
         self.closed: Callable[[], BaseException] | None = None
-        self.security = Security(token)
+        self.security = ChannelCredentials(token)
         # Tells which cluster a pickled handle or reference belongs to. It is too short to find the token by.
         self.cluster = cluster_of(token)
         self.is_nested = token == running.token
@@ -80,7 +80,7 @@ class Session:
         self._greeting: SimpleQueue[Message] | None = None
         self._connect(address.split(","))
         threading.Thread(target=self._keep_time, name="leaselet clock", daemon=True).start()
-        _at_exit.register(_at_exit.Stage.CLOSE_CLIENTS, self.close)
+        at_exit.register(at_exit.ExitPhase.CLOSE_CLIENTS, self.close)
         self.open.add(self)
 
     def post(self, command: Callable[[], object]) -> None:
@@ -101,7 +101,7 @@ class Session:
         if not holder.is_woken:
             holder.is_woken = True
             try:
-                self.post(partial(self.router.wake, holder))
+                self.post(partial(self.client_state.wake, holder))
             except BaseException:
                 holder.is_woken = False
                 raise
@@ -133,7 +133,7 @@ class Session:
             reply = self._greet(address)
             if isinstance(reply, Welcome):
                 with self._lock:
-                    self.router = Router(self.id, address, addresses, reply, time.monotonic())
+                    self.client_state = ClientState(self.id, address, addresses, reply, time.monotonic())
                     self._greeting = None
                 return
             failures.append(reply)
@@ -173,23 +173,23 @@ class Session:
             now = time.monotonic()
             if self._links.get(link.address) is link:
                 for message in messages:
-                    self.router.on_message(link.address, message, now)
+                    self.client_state.on_message(link.address, message, now)
 
         self._on_event(link, deliver, next(iter(messages), None))
-        self.settler.wait_for_room()
+        self.completions.wait_for_room()
 
     def _on_lost(self, link: StreamLink, why: Refused) -> None:
         def report() -> None:
             if self._links.get(link.address) is link:
                 del self._links[link.address]
-                self.router.on_link_lost(link.address, why, time.monotonic())
+                self.client_state.on_link_lost(link.address, why, time.monotonic())
 
         self._on_event(link, report, why)
 
     def _close(self, error: Callable[[], BaseException], cancels: bool = True) -> None:
         if self.closed is None:
             self.closed = error
-            self.router.abort(error, cancels)
+            self.client_state.abort(error, cancels)
 
     def _keep_time(self) -> None:
         tick_at = 0.0
@@ -207,7 +207,7 @@ class Session:
     def _step_as_writer(self) -> None:
         # A slow done callback must not hold up a link's writes.
         self._step(settles=False)
-        if self.settler.queue:
+        if self.completions.queue:
             self._alarm.put(None)
 
     def _step(
@@ -225,7 +225,7 @@ class Session:
                     self._posted.popleft()()
                 if event:
                     event()
-                self._carry_out(self.router.advance(time.monotonic(), is_tick))
+                self._carry_out(self.client_state.advance(time.monotonic(), is_tick))
             except Exception as failure:
                 # Such as no thread to be had for a link. Failing the work beats leaving it to hang.
                 logging.getLogger("leaselet").exception("the client cannot go on")
@@ -233,28 +233,28 @@ class Session:
             if self.closed:
                 self._hang_up()
             if is_clock:
-                self._is_ticking = self.router.needs_ticks
-            elif not self._is_ticking and self.router.needs_ticks:
+                self._is_ticking = self.client_state.needs_ticks
+            elif not self._is_ticking and self.client_state.needs_ticks:
                 self._is_ticking = True
                 self._alarm.put(None)
             self._stepping = None
         if settles:
-            self.settler.run()
+            self.completions.run()
 
     def _hang_up(self) -> None:
         assert self.closed
-        self.router.abort(self.closed, cancels=False)
-        self._carry_out(self.router.advance(time.monotonic()))
+        self.client_state.abort(self.closed, cancels=False)
+        self._carry_out(self.client_state.advance(time.monotonic()))
         for link in self._links.values():
             link.close()
             self._hung_up.append(link)
         self._links.clear()
-        self.router.drop_links(time.monotonic())
-        self._carry_out(self.router.advance(time.monotonic()))
+        self.client_state.drop_links(time.monotonic())
+        self._carry_out(self.client_state.advance(time.monotonic()))
         if not self._has_hung_up.is_set():
             self._has_hung_up.set()
             self.transfers.close()
-            _at_exit.unregister(self.close)
+            at_exit.unregister(self.close)
             self.open.discard(self)
             self._alarm.put(None)
 
@@ -270,11 +270,11 @@ class Session:
             elif isinstance(effect, CloseLink):
                 if link := self._links.pop(effect.link, None):
                     link.close()
-            elif isinstance(effect, Upload):
-                lacking = partial(self.router.effects.append, Send(effect.address, Lacking(effect.blob_id)))
+            elif isinstance(effect, UploadArgument):
+                lacking = partial(self.client_state.effects.append, Send(effect.address, Lacking(effect.blob_id)))
                 self.transfers.on_wanted(effect.address, effect.blob_id, partial(self.post, lacking))
             else:
-                self.settler.queue.append(effect)
+                self.completions.queue.append(effect)
 
 
 def cluster_of(token: str) -> str:

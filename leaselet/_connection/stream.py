@@ -9,18 +9,22 @@ import threading
 from collections.abc import Callable, Iterator
 
 from lease_core import limits
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.messages import Hello, Message, Shortcut
 from lease_core.rpc import codec
 from lease_core.rpc.codec import Envelope
 from lease_core.rpc.framing import Unframer, frame
 from lease_core.rpc.link_stub import LinksStub
-from leaselet._connection import at_exit as _at_exit
+from leaselet._connection import at_exit
 
 
 class Stream:
     def __init__(
-        self, address: str, security: Security, hello: Hello, outgoing: Callable[["Stream"], Iterator[list[Message]]]
+        self,
+        address: str,
+        security: ChannelCredentials,
+        hello: Hello,
+        outgoing: Callable[["Stream"], Iterator[list[Message]]],
     ) -> None:
         """`outgoing` runs on the writing thread, once `start` has been called."""
         self.is_over = False
@@ -32,8 +36,8 @@ class Stream:
         self._shortcut_reader: threading.Thread | None = None
         self._channel = security.channel(address)
         self._call = LinksStub(self._channel).open(self._write(hello, outgoing), metadata=security.metadata)
-        _at_exit.spare(self._call)
-        _at_exit.spare(self._channel)
+        at_exit.spare(self._call)
+        at_exit.spare(self._channel)
 
     @property
     def is_read_by_this_thread(self) -> bool:

@@ -15,7 +15,7 @@ from lease_core.errors import ActorLost, OutOfMemory, TimeLimitExceeded
 from lease_core.model.actors import ActorInfo, ActorState
 from lease_core.model.leases import EndCause, Instant
 from leaselet._dispatch.calls import Call, Fail, Resolve
-from leaselet._dispatch.client_state import LeaseMessage, Router
+from leaselet._dispatch.client_state import ClientState, LeaseMessage
 
 _REDIAL_S = 0.2
 # A move takes less. One that takes longer is waiting for room, which the user should know.
@@ -27,7 +27,9 @@ _ERRORS = {EndCause.OUT_OF_MEMORY: OutOfMemory, EndCause.TIME_LIMIT: TimeLimitEx
 
 
 class ActorCaller:
-    def __init__(self, router: Router, name: str, actor_id: str, label: str, is_maker: bool, owns: bool) -> None:
+    def __init__(
+        self, client_state: ClientState, name: str, actor_id: str, label: str, is_maker: bool, owns: bool
+    ) -> None:
         """`name` tells this caller from the actor's others."""
         self.actor_id = actor_id
         self.owns = owns
@@ -36,7 +38,7 @@ class ActorCaller:
         self.pending: deque[Call] = deque()
         # Once set, it is what every call fails with.
         self.broken: Callable[[], BaseException] | None = None
-        self._router = router
+        self._client_state = client_state
         self._name = name
         self._label = label
         self._is_maker = is_maker
@@ -60,22 +62,22 @@ class ActorCaller:
     def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
         if error and call in self.pending:
             self.pending.remove(call)
-            self._router.effects.append(Fail([call], error))
+            self._client_state.effects.append(Fail([call], error))
 
     def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
         self.broken = self.broken or error
         self._leave_seat()
         self._fail(list(self._unanswered), self.broken)
-        self._router.effects.append(Fail(self._take_pending(), self.broken, cancels))
-        self._router.head_line.watched.pop(self.actor_id, None)
-        self._router.retire(self)
+        self._client_state.effects.append(Fail(self._take_pending(), self.broken, cancels))
+        self._client_state.head_session.watched.pop(self.actor_id, None)
+        self._client_state.retire(self)
 
     def on_news(self, info: ActorInfo, now: Instant) -> None:
         """Only the node can say which calls had finished, and which one crashed. It does so on another link."""
         has_crashed = info.state is ActorState.DEAD or info.crashes > self._info.crashes
         if self._early_news or (has_crashed and self._seat and self._unanswered):
             self._early_news = info, self._early_news[1] if self._early_news else now + _NODES_ACCOUNT_S
-            self._router.wake(self)
+            self._client_state.wake(self)
         else:
             self._act_on(info, now)
 
@@ -91,10 +93,10 @@ class ActorCaller:
             self._fail(list(self._unanswered), partial(ActorLost, why))
         is_bad_news = info.state is ActorState.RUNNING or info.crashes > before.crashes
         if is_bad_news and info.reason and info.reason != before.reason:
-            self._router.effects.append(log(f"{self._label}: {info.reason}"))
+            self._client_state.effects.append(log(f"{self._label}: {info.reason}"))
         is_stranded = info.state is ActorState.WAITING and info.moves > 0
         self._warn_at = (self._warn_at or now + _WARN_AFTER_S) if is_stranded else None
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
         if isinstance(message, m.Results):
@@ -107,12 +109,12 @@ class ActorCaller:
                 _ERRORS.get(message.cause, ActorLost), f"{self._label} crashed in this call: {message.detail}"
             )
             self._fail([number for number in self._unanswered if number <= message.last_started], error)
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def on_link_lost(self, link: Link, now: Instant) -> None:
         self._leave_seat()
         self._dial_at = now + _REDIAL_S
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
         if self._early_news and not self.broken:
@@ -123,11 +125,11 @@ class ActorCaller:
             self._act_on(info, now)
         if self.broken:
             if self.pending:
-                self._router.effects.append(Fail(self._take_pending(), self.broken))
+                self._client_state.effects.append(Fail(self._take_pending(), self.broken))
             return False
         if self._warn_at is not None and now >= self._warn_at:
             self._warn_at = None
-            self._router.effects.append(
+            self._client_state.effects.append(
                 log(f"{self._label} waits for room: {self._info.reason}; see `leaselet why {self.actor_id}`")
             )
         info = self._info
@@ -135,8 +137,8 @@ class ActorCaller:
         wants_seat = can_dial and bool(self.pending or self._unanswered)
         if wants_seat and now >= self._dial_at:
             self._seat = info
-            self._router.use(info.address, self, now)
-            self._router.seats[info.lease_id] = self
+            self._client_state.use(info.address, self, now)
+            self._client_state.seats[info.lease_id] = self
             self._send(list(self._unanswered))
         if self._seat:
             self._send(self._number_more())
@@ -170,7 +172,7 @@ class ActorCaller:
                 calls = m.ActorCalls(
                     self._seat.lease_id, tuple(c[1] for c in batch), pickle.dumps((None, batch), PROTOCOL)
                 )
-                self._router.effects.append(Send(self._seat.address, calls))
+                self._client_state.effects.append(Send(self._seat.address, calls))
                 batch, size_bytes = [], 0
 
     def _on_results(self, results: m.Results) -> None:
@@ -186,18 +188,18 @@ class ActorCaller:
             if call := self._unanswered.pop(number, None):
                 self._unanswered_bytes -= len(call.arguments)
                 outcomes.append((call.future, kind, blob))
-        self._router.effects.append(Resolve(outcomes))
+        self._client_state.effects.append(Resolve(outcomes))
 
     def _leave_seat(self) -> None:
         if self._seat:
-            self._router.stop_using(self._seat.address, self)
-            del self._router.seats[self._seat.lease_id]
+            self._client_state.stop_using(self._seat.address, self)
+            del self._client_state.seats[self._seat.lease_id]
         self._seat, self._pieces = None, []
 
     def _fail(self, numbers: list[int], error: Callable[[], BaseException]) -> None:
         calls = [self._unanswered.pop(number) for number in numbers]
         self._unanswered_bytes -= sum(len(call.arguments) for call in calls)
-        self._router.effects.append(Fail(calls, error))
+        self._client_state.effects.append(Fail(calls, error))
 
     def _take_pending(self) -> list[Call]:
         return [self.pending.popleft() for _ in range(len(self.pending))]

@@ -9,7 +9,7 @@ from lease_core.effects import Effect, Send
 from lease_core.messages import Results, TakeBack, TakenBack
 from lease_core.model.leases import Instant
 from leaselet._dispatch.calls import Call, Resolve
-from leaselet._dispatch.in_flight import Lane
+from leaselet._dispatch.in_flight import InFlightCalls
 
 # How much work a lease has out at once. It must outlast a round trip through a client whose main
 # thread is busy, and so gives up the GIL only every 5 ms.
@@ -21,11 +21,11 @@ _BYTE_OVERHEAD_S = 2e-9
 _SMOOTHING = 0.125
 
 
-class Feeder:
+class CallBatcher:
     def __init__(self, effects: list[Effect], window_s: float) -> None:
         # Submitting threads append to it without a lock. All else happens under the session's.
         self.pending: deque[Call] = deque()
-        self.lanes: dict[str, Lane] = {}
+        self.leases: dict[str, InFlightCalls] = {}
         self.in_flight = 0
         # Both are set before the first call is appended. The setup is replaced before a call that needs a newer one.
         self.setup = Setup((), "", False, None)
@@ -35,32 +35,34 @@ class Feeder:
         self._effects = effects
         self._window_s = window_s
         # The most recently used is last and goes first, so that spare leases time out.
-        self.idle: dict[str, Lane] = {}
-        self._running_low: dict[str, Lane] = {}
+        self.idle: dict[str, InFlightCalls] = {}
+        self._running_low: dict[str, InFlightCalls] = {}
 
-    def add(self, lane: Lane) -> None:
-        self.lanes[lane.id] = self.idle[lane.id] = lane
+    def add(self, lease: InFlightCalls) -> None:
+        self.leases[lease.id] = self.idle[lease.id] = lease
 
-    def close(self, lane: Lane) -> None:
-        lane.is_open = False
-        self._file(lane)
+    def close(self, lease: InFlightCalls) -> None:
+        lease.is_open = False
+        self._file(lease)
 
-    def reopen(self, lane: Lane) -> None:
-        lane.is_open = True
-        self._file(lane)
+    def reopen(self, lease: InFlightCalls) -> None:
+        lease.is_open = True
+        self._file(lease)
 
-    def send_to(self, lane: Lane, call: Call) -> None:
+    def send_to(self, lease: InFlightCalls, call: Call) -> None:
         """Behind what it has, whether it is open or not."""
         self.in_flight += 1
-        self._effects += [Send(lane.grant.address, part) for part in lane.send([call], self.setup, self.setup_bundles)]
-        self._file(lane)
+        self._effects += [
+            Send(lease.grant.address, part) for part in lease.send([call], self.setup, self.setup_bundles)
+        ]
+        self._file(lease)
 
-    def remove(self, lane: Lane) -> dict[int, Call]:
+    def remove(self, lease: InFlightCalls) -> dict[int, Call]:
         """Gives its unanswered calls."""
-        self.close(lane)
-        del self.lanes[lane.id]
-        self.in_flight -= len(lane.calls)
-        return lane.calls
+        self.close(lease)
+        del self.leases[lease.id]
+        self.in_flight -= len(lease.calls)
+        return lease.calls
 
     def requeue(self, calls: list[Call]) -> None:
         for call in calls:
@@ -74,62 +76,62 @@ class Feeder:
         """With `reloads`, it stops once the setup has more: the leases' workers may then have old code."""
         pending, fed = self.pending, []
         while pending and (hungry := len(self.idle) + len(self._running_low)):
-            lane = (self.idle or self._running_low).popitem()[1]
-            fed.append(lane)
-            if batch := self._next_batch(lane, min(-(-len(pending) // hungry), lane.calls_left), now):
+            lease = (self.idle or self._running_low).popitem()[1]
+            fed.append(lease)
+            if batch := self._next_batch(lease, min(-(-len(pending) // hungry), lease.calls_left), now):
                 if reloads is not None and reloads != self.setup.reloads:
                     self.requeue(batch)
                     break
                 self.in_flight += len(batch)
-                link = lane.grant.address
-                self._effects += [Send(link, part) for part in lane.send(batch, self.setup, self.setup_bundles)]
-        for lane in fed:
-            self._file(lane)
+                link = lease.grant.address
+                self._effects += [Send(link, part) for part in lease.send(batch, self.setup, self.setup_bundles)]
+        for lease in fed:
+            self._file(lease)
         # With no lease to reach them, cancelled calls would go on asking for one.
         while pending and pending[0].future.cancelled():
             pending.popleft().begin()
 
-    def on_results(self, lane: Lane, results: Results, now: Instant) -> memoryview | None:
+    def on_results(self, lease: InFlightCalls, results: Results, now: Instant) -> memoryview | None:
         """Gives the packed exception, if the worker's setup has failed."""
         outcomes: list[tuple[Future[Any], int, memoryview]] = []
-        calls, failure = lane.calls, None
-        for number, kind, seconds, blob in read_records(lane.whole_records(results)):
+        calls, failure = lease.calls, None
+        for number, kind, seconds, blob in read_records(lease.whole_records(results)):
             if kind == SETUP_FAILED:
                 failure = blob
                 continue
             call = calls.pop(number)
             outcomes.append((call.future, kind, blob))
-            lane.load_s -= call.load_s
+            lease.load_s -= call.load_s
             cost = call.cost
             cost.seconds = seconds if cost.seconds > 1e9 else cost.seconds + _SMOOTHING * (seconds - cost.seconds)
         if outcomes:
             self.in_flight -= len(outcomes)
             self._effects.append(Resolve(outcomes))
-            self._settle(lane, now)
+            self._settle(lease, now)
         return failure
 
-    def on_taken_back(self, lane: Lane, message: TakenBack, now: Instant) -> None:
-        taken = lane.take_out(message.after, message.through)
+    def on_taken_back(self, lease: InFlightCalls, message: TakenBack, now: Instant) -> None:
+        taken = lease.take_out(message.after, message.through)
         self.in_flight -= len(taken)
         self.requeue(taken)
-        self._settle(lane, now)
+        self._settle(lease, now)
 
     def take_back_stalled(self, now: Instant, after_s: float = STALL_S) -> None:
-        for lane in self.lanes.values():
-            if lane.calls and not lane.is_stalled:
-                oldest = next(iter(lane.calls.values()))
+        for lease in self.leases.values():
+            if lease.calls and not lease.is_stalled:
+                oldest = next(iter(lease.calls.values()))
                 if now - oldest.sent_at >= after_s:
-                    lane.is_stalled = True
-                    self._file(lane)
-                    if len(lane.calls) > 1 and lane.is_open:
+                    lease.is_stalled = True
+                    self._file(lease)
+                    if len(lease.calls) > 1 and lease.is_open:
                         # Until its result says otherwise, or its like would pile up on the next worker too.
                         oldest.cost.seconds = max(oldest.cost.seconds, self._window_s)
-                        self._effects.append(Send(lane.grant.address, TakeBack(lane.id)))
+                        self._effects.append(Send(lease.grant.address, TakeBack(lease.id)))
 
-    def _next_batch(self, lane: Lane, most: float, now: Instant) -> list[Call]:
+    def _next_batch(self, lease: InFlightCalls, most: float, now: Instant) -> list[Call]:
         pending = self.pending
         batch: list[Call] = []
-        load_s, window_s, is_empty = lane.load_s, self._window_s, not lane.calls
+        load_s, window_s, is_empty = lease.load_s, self._window_s, not lease.calls
         while pending and len(batch) < most:
             call = pending[0]
             if not call.arguments:
@@ -142,19 +144,19 @@ class Feeder:
                 call.load_s, call.sent_at = call_s, now
                 load_s, is_empty = load_s + call_s, False
                 batch.append(call)
-        lane.load_s = load_s
+        lease.load_s = load_s
         return batch
 
-    def _settle(self, lane: Lane, now: Instant) -> None:
-        if not lane.calls:
-            lane.load_s, lane.is_stalled, lane.idle_since = 0.0, False, now
-        self._file(lane)
+    def _settle(self, lease: InFlightCalls, now: Instant) -> None:
+        if not lease.calls:
+            lease.load_s, lease.is_stalled, lease.idle_since = 0.0, False, now
+        self._file(lease)
 
-    def _file(self, lane: Lane) -> None:
-        self.idle.pop(lane.id, None)
-        self._running_low.pop(lane.id, None)
-        if lane.is_open and lane.calls_left:
-            if not lane.calls:
-                self.idle[lane.id] = lane
-            elif lane.load_s < self._window_s / 2 and not lane.is_stalled:
-                self._running_low[lane.id] = lane
+    def _file(self, lease: InFlightCalls) -> None:
+        self.idle.pop(lease.id, None)
+        self._running_low.pop(lease.id, None)
+        if lease.is_open and lease.calls_left:
+            if not lease.calls:
+                self.idle[lease.id] = lease
+            elif lease.load_s < self._window_s / 2 and not lease.is_stalled:
+                self._running_low[lease.id] = lease

@@ -91,7 +91,7 @@ class Dial(Effect, frozen=True):
     address: str
 
 
-class Upload(Effect, frozen=True):
+class UploadArgument(Effect, frozen=True):
     """Sends a call's large argument to the agent that wants it."""
 
     address: str

@@ -14,8 +14,8 @@ from lease_core.effects import CloseLink, Effect, Link, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.model.labels import Pairs
 from lease_core.model.leases import EndCause, Instant, LeaseRequest
-from leaselet._dispatch.calls import Dial, Print, Upload
-from leaselet._dispatch.head_session import HeadLine
+from leaselet._dispatch.calls import Dial, Print, UploadArgument
+from leaselet._dispatch.head_session import HeadSession
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.02, 1.0
 # Failures in a row before the user is told: one or two are just a node going away.
@@ -56,7 +56,7 @@ class LinkUser(Protocol):
     def on_link_lost(self, link: Link, now: Instant) -> None: ...
 
 
-class SeatUser(Protocol):
+class ActorLeaseUser(Protocol):
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None: ...
 
 
@@ -77,7 +77,7 @@ class _LinkState:
     users: dict[LinkUser, None] = field(default_factory=dict)
 
 
-class Router:
+class ClientState:
     """Links are named by address."""
 
     def __init__(self, owner: str, address: str, others: list[str], welcome: m.Welcome, now: Instant) -> None:
@@ -100,9 +100,9 @@ class Router:
         # Who waits for each agent's retired workers to exit, and until when.
         self._exits: dict[tuple[Link, str], tuple[Part, Instant]] = {}
         # Who is calling the actor under each lease.
-        self.seats: dict[str, SeatUser] = {}
-        self.head_line = HeadLine(self)
-        self.holders[self.head_line] = None
+        self.seats: dict[str, ActorLeaseUser] = {}
+        self.head_session = HeadSession(self)
+        self.holders[self.head_session] = None
         self._open(self.home, now)
 
     @property
@@ -179,11 +179,11 @@ class Router:
             case m.Retired() if waiting := self._exits.pop((link, message.holder), None):
                 self.wake(waiting[0])
             case m.ActorList():
-                self.head_line.on_news(link, message, now)
+                self.head_session.on_news(link, message, now)
             case m.PoolTarget():
-                self.head_line.on_target(link, message)
+                self.head_session.on_target(link, message)
             case m.Want():
-                self.effects.append(Upload(link, message.blob_id))
+                self.effects.append(UploadArgument(link, message.blob_id))
             case m.Output():
                 self.effects.append(Print(message))
             case m.Welcome() if link in self._links:

@@ -17,9 +17,9 @@ from lease_core.effects import Send, log
 from lease_core.errors import LeaseRevoked
 from lease_core.model.leases import Instant, RevokeCause
 from leaselet._dispatch.calls import Call, Fail, Notify, Resolve
-from leaselet._dispatch.client_state import LeaseMessage, Router
-from leaselet._dispatch.executor_leases import Pool, PoolSettings
-from leaselet._dispatch.in_flight import Knowledge, Lane
+from leaselet._dispatch.client_state import ClientState, LeaseMessage
+from leaselet._dispatch.executor_leases import ExecutorLeases, LeaseSettings
+from leaselet._dispatch.in_flight import InFlightCalls, SentDefinitions
 
 # A suspended member whose devices are not free by then is not waited for.
 _WAKE_WITHIN_S = 0.2
@@ -55,8 +55,8 @@ class Hooks:
 
 
 @dataclass(slots=True, eq=False)
-class Member:
-    lane: Lane
+class PoolMember:
+    lease: InFlightCalls
     moved_at: Instant
     state: State = State.STARTING
     has: set[Broadcast] = field(default_factory=set)
@@ -66,23 +66,23 @@ class Member:
 
     @property
     def counts(self) -> bool:
-        return self.state not in (State.SUSPENDING, State.SUSPENDED) and not self.lane.revoked_for
+        return self.state not in (State.SUSPENDING, State.SUSPENDED) and not self.lease.revoked_for
 
 
-class ElasticPool(Pool):
+class ElasticLeases(ExecutorLeases):
     def __init__(
         self,
-        router: Router,
-        settings: PoolSettings,
+        client_state: ClientState,
+        settings: LeaseSettings,
         report: m.PoolReport,
         hold_s: float,
         setup_error: Callable[[bytes], BaseException],
         on_closed: Callable[[], object],
     ) -> None:
-        super().__init__(router, settings, setup_error, on_closed, window_s=0.0)
+        super().__init__(client_state, settings, setup_error, on_closed, window_s=0.0)
         # One line for both, so that no call overtakes a broadcast that came before it.
         self.inbox: deque[Any] = deque()
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, PoolMember] = {}
         # Set before it is adopted.
         self.hooks: Hooks
         self.report = report
@@ -94,16 +94,16 @@ class ElasticPool(Pool):
 
     def set_remaining(self, remaining: float) -> None:
         self._remaining = remaining
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def on_target(self, members: int) -> None:
         self._target = members
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         del self._requested[grant.lease_id]
-        member = self.members[grant.lease_id] = Member(Lane(grant, Knowledge(), math.inf, now), now)
-        self.feeder.add(member.lane)
+        member = self.members[grant.lease_id] = PoolMember(InFlightCalls(grant, SentDefinitions(), math.inf, now), now)
+        self.batcher.add(member.lease)
         self._prepare(member, self.hooks.start)
 
     def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
@@ -111,7 +111,7 @@ class ElasticPool(Pool):
         self._ask_at = math.inf if failure else self._ask_at
 
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
-        member, effects = self.members.get(message.lease_id), self._router.effects
+        member, effects = self.members.get(message.lease_id), self._client_state.effects
         if member and isinstance(message, m.Woken):
             self._on_woken(member, now)
             return
@@ -125,74 +125,74 @@ class ElasticPool(Pool):
                     on_raised(blob)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
-        feeder = self.feeder
+        batcher = self.batcher
         while self.inbox:
             entry = self.inbox.popleft()
-            self._broadcast(entry) if isinstance(entry, Broadcast) else feeder.pending.append(entry)
+            self._broadcast(entry) if isinstance(entry, Broadcast) else batcher.pending.append(entry)
         self._review(now)
-        has_calls = bool(feeder.pending or self._parked or self._quarantined) or any(
-            len(member.lane.calls) > len(member.errands) for member in self.members.values()
+        has_calls = bool(batcher.pending or self._parked or self._quarantined) or any(
+            len(member.lease.calls) > len(member.errands) for member in self.members.values()
         )
         is_over = bool(self.broken) or (self._is_closing and not has_calls)
         report = replace(self.report, remaining=max(self._remaining, float(has_calls)), is_closed=is_over)
         if report != self.report:
             self.report = report
-            self._router.head_line.report(self)
+            self._client_state.head_session.report(self)
         for member in list(self.members.values()):
             self._move_on(member, is_over, now)
         self._resize(0 if is_over else self._target, now)
-        feeder.feed(now)
+        batcher.feed(now)
         return self._note_if_closed(bool(has_calls or self.members or self._requested), now) or not is_over
 
-    def _move_on(self, member: Member, is_over: bool, now: Instant) -> None:
-        lane = member.lane
-        if lane.calls:
+    def _move_on(self, member: PoolMember, is_over: bool, now: Instant) -> None:
+        lease = member.lease
+        if lease.calls:
             return
-        may_stay = lane.revoked_for in (None, RevokeCause.RECALL)
+        may_stay = lease.revoked_for in (None, RevokeCause.RECALL)
         if is_over or not may_stay:
-            self._give_back(lane)
-        elif member.state is State.SUSPENDING or (member.state is State.SUSPENDED and lane.revoked_for):
+            self._give_back(lease)
+        elif member.state is State.SUSPENDING or (member.state is State.SUSPENDED and lease.revoked_for):
             self._lend(member)
-        elif lane.revoked_for:
+        elif lease.revoked_for:
             self._donate(member, now)
         elif member.state in (State.STARTING, State.RESUMING):
             member.state = State.RUNNING
-            self.feeder.reopen(lane)
+            self.batcher.reopen(lease)
 
     def _resize(self, target: int, now: Instant) -> None:
         """Whichever member is idle first is the one to go."""
         members = list(self.members.values())
         short = target - sum(member.counts for member in members)
-        idle = [m for m in members if m.counts and not m.lane.calls and now >= m.moved_at + self._hold_s]
+        idle = [m for m in members if m.counts and not m.lease.calls and now >= m.moved_at + self._hold_s]
         for member in idle[: max(0, -short)]:
             self._donate(member, now)
         coming = 0
         for member in members:
-            if member.state in (State.SUSPENDING, State.SUSPENDED) and member.lane.id in self.members:
+            if member.state in (State.SUSPENDING, State.SUSPENDED) and member.lease.id in self.members:
                 # All are asked for, since it is not known whose devices will come free.
                 wakes = short > 0 and member.state is State.SUSPENDED and now >= member.moved_at + self._hold_s
                 if wakes != (member.woken_at is not None):
                     member.woken_at = now if wakes else None
-                    self._router.effects.append(Send(member.lane.grant.address, m.Wake(member.lane.id, wakes)))
+                    self._client_state.effects.append(Send(member.lease.grant.address, m.Wake(member.lease.id, wakes)))
                 coming += member.woken_at is None or now < member.woken_at + _WAKE_WITHIN_S
         self._cancel_requests(len(self._requested) - max(0, short))
         self._ask_at = now + _ASK_AGAIN_S if self._ask_at == math.inf else self._ask_at
         for _ in range(short - coming - len(self._requested) if now >= self._ask_at else 0):
-            self._requested[self._router.request(self, self._settings.request, now)] = None
+            self._requested[self._client_state.request(self, self._settings.request, now)] = None
 
-    def _donate(self, member: Member, now: Instant) -> None:
+    def _donate(self, member: PoolMember, now: Instant) -> None:
         if self.hooks.suspend is None:
-            self._give_back(member.lane)
+            self._give_back(member.lease)
             return
         member.state, member.moved_at = State.SUSPENDING, now
-        self.feeder.close(member.lane)
+        self.batcher.close(member.lease)
         self._send(member, self.hooks.suspend, partial(self._discard, member))
 
-    def _lend(self, member: Member) -> None:
-        member.state, member.lane.revoked_for, member.woken_at = State.SUSPENDED, None, None
-        self._router.effects.append(Send(member.lane.grant.address, m.Pause(member.lane.id)))
+    def _lend(self, member: PoolMember) -> None:
+        member.state, member.lease.revoked_for, member.woken_at = State.SUSPENDED, None, None
+        self._client_state.effects.append(Send(member.lease.grant.address, m.Pause(member.lease.id)))
 
-    def _on_woken(self, member: Member, now: Instant) -> None:
+    def _on_woken(self, member: PoolMember, now: Instant) -> None:
         if member.woken_at is None or sum(other.counts for other in self.members.values()) >= self._target:
             self._lend(member)
             return
@@ -200,8 +200,8 @@ class ElasticPool(Pool):
         member.state, member.moved_at, member.woken_at = State.RESUMING, now, None
         self._prepare(member, self.hooks.resume)
 
-    def _prepare(self, member: Member, hook: Call) -> None:
-        self.feeder.close(member.lane)
+    def _prepare(self, member: PoolMember, hook: Call) -> None:
+        self.batcher.close(member.lease)
         self._send(member, hook, partial(self._discard, member))
         for broadcast in self._latest.values():
             if broadcast not in member.has:
@@ -220,36 +220,36 @@ class ElasticPool(Pool):
         for member in members:
             member.has = {known for known in self._latest.values() if known is broadcast or known in member.has}
         futures = [self._send(member, broadcast.call, withdraw) for member in members]
-        self._router.effects.append(Notify(partial(broadcast.on_sent, futures)))
+        self._client_state.effects.append(Notify(partial(broadcast.on_sent, futures)))
 
-    def _send(self, member: Member, template: Call, on_raised: Callable[[memoryview], object]) -> Future[Any]:
+    def _send(self, member: PoolMember, template: Call, on_raised: Callable[[memoryview], object]) -> Future[Any]:
         call = Call(Future(), template.bundle, template.arguments, template.cost)
         call.keeps = template.keeps
         call.begin()
         member.errands[call.future] = on_raised
-        self.feeder.send_to(member.lane, call)
+        self.batcher.send_to(member.lease, call)
         return call.future
 
-    def _discard(self, member: Member, _: memoryview) -> None:
-        if member.lane.id in self.members:
-            self._router.effects.append(
+    def _discard(self, member: PoolMember, _: memoryview) -> None:
+        if member.lease.id in self.members:
+            self._client_state.effects.append(
                 log(f"{member.state} a member of pool {self.report.pool} raised; it is ended instead")
             )
-            self._give_back(member.lane)
+            self._give_back(member.lease)
 
     def _on_replay_failed(self, packed: memoryview) -> None:
         self.abort(partial(self._setup_error, bytes(packed)), cancels=False)
 
-    def _give_back(self, lane: Lane) -> None:
-        if member := self.members.get(lane.id):
+    def _give_back(self, lease: InFlightCalls) -> None:
+        if member := self.members.get(lease.id):
             self._forget(member)
-        super()._give_back(lane)
+        super()._give_back(lease)
 
-    def _forget(self, member: Member) -> None:
+    def _forget(self, member: PoolMember) -> None:
         """Its errands are not to be run again on another."""
-        del self.members[member.lane.id]
-        calls = member.lane.calls
+        del self.members[member.lease.id]
+        calls = member.lease.calls
         errands = [calls.pop(number) for number, call in list(calls.items()) if call.future in member.errands]
-        self.feeder.in_flight -= len(errands)
+        self.batcher.in_flight -= len(errands)
         if not self.broken:
-            self._router.effects.append(Fail(errands, MemberLost))
+            self._client_state.effects.append(Fail(errands, MemberLost))

@@ -12,13 +12,13 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Link, Send
 from lease_core.errors import ErrorCode, LeaseRevoked, OutOfMemory, TimeLimitExceeded, WorkerLost
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.labels import Pairs
 from lease_core.model.leases import EndCause, Instant, LeaseRequest, RevokeCause
-from leaselet._dispatch.batcher import WINDOW_S, Feeder
+from leaselet._dispatch.batcher import WINDOW_S, CallBatcher
 from leaselet._dispatch.calls import Call, Fail, Notify
-from leaselet._dispatch.client_state import LeaseMessage, Router
-from leaselet._dispatch.in_flight import Knowledge, Lane
+from leaselet._dispatch.client_state import ClientState, LeaseMessage
+from leaselet._dispatch.in_flight import InFlightCalls, SentDefinitions
 
 _MAX_WARM_WORKERS = 8192
 # Workers can die between calls, which is charged to none. That must not go on for ever.
@@ -28,7 +28,7 @@ _OVER_A_LIMIT = (EndCause.OUT_OF_MEMORY, EndCause.TIME_LIMIT)
 
 
 @dataclass(frozen=True, slots=True)
-class PoolSettings:
+class LeaseSettings:
     request: LeaseRequest
     env: Pairs = ()
     max_workers: float = math.inf
@@ -38,11 +38,11 @@ class PoolSettings:
     idle_timeout_s: float = 0.1
 
 
-class Pool:
+class ExecutorLeases:
     def __init__(
         self,
-        router: Router,
-        settings: PoolSettings,
+        client_state: ClientState,
+        settings: LeaseSettings,
         setup_error: Callable[[bytes], BaseException],
         on_closed: Callable[[], object],
         window_s: float = WINDOW_S,
@@ -52,10 +52,10 @@ class Pool:
         # Once set, it is what every call fails with.
         self.broken: Callable[[], BaseException] | None = None
         # When a node is lost, any call sent to it may have started. So what must not run twice goes singly.
-        self.feeder = Feeder(router.effects, window_s if settings.rerun else 0.0)
+        self.batcher = CallBatcher(client_state.effects, window_s if settings.rerun else 0.0)
         # Where submitting threads put their calls.
-        self.inbox = self.feeder.pending
-        self._router = router
+        self.inbox = self.batcher.pending
+        self._client_state = client_state
         self._settings = settings
         self._setup_error = setup_error
         self._on_closed: Callable[[], object] | None = on_closed
@@ -63,12 +63,12 @@ class Pool:
         self._request = settings.request
         self._reloads = 0
         # The leases whose workers may have old code, and the holders whose workers are yet to be told to exit.
-        self._outdated: list[Lane] = []
+        self._outdated: list[InFlightCalls] = []
         self._unretired = [settings.request.account.holder]
         self._agents: dict[Link, None] = {}
         self._requested: dict[str, None] = {}
         self._returning: set[str] = set()
-        self._warm: Recent[str, Knowledge] = Recent(_MAX_WARM_WORKERS)
+        self._warm: ExpiringMap[str, SentDefinitions] = ExpiringMap(_MAX_WARM_WORKERS)
         # Calls that wait for futures, and so need no lease yet.
         self._parked: dict[Call, None] = {}
         self._is_closing = False
@@ -81,103 +81,107 @@ class Pool:
         self._is_closing = True
         if cancel_futures:
             self._cancels = True
-            self.feeder.take_back_stalled(now, after_s=0)
+            self.batcher.take_back_stalled(now, after_s=0)
 
     def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
         if self.broken is None:
             self.broken, self._cancels = error, self._cancels or cancels
-        for lane in list(self.feeder.lanes.values()):
-            self._router.effects.append(Fail(list(lane.calls.values()), error))
-            self._give_back(lane)
+        for lease in list(self.batcher.leases.values()):
+            self._client_state.effects.append(Fail(list(lease.calls.values()), error))
+            self._give_back(lease)
         self._cancel_requests(len(self._requested))
         while self._quarantined:
-            self._router.effects.append(Fail(self._quarantined.pop()[1], error))
+            self._client_state.effects.append(Fail(self._quarantined.pop()[1], error))
 
     def park(self, call: Call) -> None:
         self._parked[call] = None
-        self._router.wake(self)
+        self._client_state.wake(self)
 
     def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
         if call in self._parked:
             del self._parked[call]
-            self._router.effects.append(Fail([call], error)) if error else self.feeder.pending.append(call)
+            self._client_state.effects.append(Fail([call], error)) if error else self.batcher.pending.append(call)
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
         del self._requested[grant.lease_id]
         self._agents[grant.address] = None
-        knowledge = self._warm.pop(grant.worker) or Knowledge()
-        self.feeder.add(Lane(grant, knowledge, self._settings.calls_per_worker, now))
+        sent_definitions = self._warm.pop(grant.worker) or SentDefinitions()
+        self.batcher.add(InFlightCalls(grant, sent_definitions, self._settings.calls_per_worker, now))
 
     def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
         self._requested.pop(lease_id, None)
         if failure is None or failure.code is ErrorCode.CANCELLED:
             return
         # A node that cannot start one more worker is no reason to fail what the others can run.
-        if failure.code is not ErrorCode.WORKER_LOST or not self.feeder.lanes:
-            self._router.effects.append(Fail(self.feeder.take_pending(), partial(failure.code.error, failure.message)))
+        if failure.code is not ErrorCode.WORKER_LOST or not self.batcher.leases:
+            self._client_state.effects.append(
+                Fail(self.batcher.take_pending(), partial(failure.code.error, failure.message))
+            )
             self._cancel_requests(len(self._requested))
 
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
-        lane = self.feeder.lanes.get(message.lease_id)
-        if lane is None:
+        lease = self.batcher.leases.get(message.lease_id)
+        if lease is None:
             if isinstance(message, m.Ended):
                 self._returning.discard(message.lease_id)
         elif isinstance(message, m.Results):
             self._blameless_crashes = 0
-            if failure := self.feeder.on_results(lane, message, now):
+            if failure := self.batcher.on_results(lease, message, now):
                 self.abort(partial(self._setup_error, bytes(failure)), cancels=False)
-            elif not lane.calls and not lane.calls_left:
-                self._give_back(lane)
+            elif not lease.calls and not lease.calls_left:
+                self._give_back(lease)
         elif isinstance(message, m.TakenBack):
-            self.feeder.on_taken_back(lane, message, now)
+            self.batcher.on_taken_back(lease, message, now)
         elif isinstance(message, m.Revoked):
-            lane.revoked_for = message.cause
-            self.feeder.close(lane)
+            lease.revoked_for = message.cause
+            self.batcher.close(lease)
         elif isinstance(message, m.Ended):
-            self._on_ended(lane, message, now)
+            self._on_ended(lease, message, now)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
-        feeder = self.feeder
+        batcher = self.batcher
         self._review(now)
-        if feeder.setup.reloads != self._reloads or len(self._unretired) > 1:
+        if batcher.setup.reloads != self._reloads or len(self._unretired) > 1:
             self._replace_workers(now)
-        feeder.feed(now, self._reloads)
-        work = len(feeder.pending) + feeder.in_flight
-        wanted = min(work, self._settings.max_workers) - len(feeder.lanes) - len(self._requested)
+        batcher.feed(now, self._reloads)
+        work = len(batcher.pending) + batcher.in_flight
+        wanted = min(work, self._settings.max_workers) - len(batcher.leases) - len(self._requested)
         if wanted > 0:
-            most = min(max(len(feeder.lanes), limits.MIN_OPEN_REQUESTS), limits.MAX_OPEN_REQUESTS)
+            most = min(max(len(batcher.leases), limits.MIN_OPEN_REQUESTS), limits.MAX_OPEN_REQUESTS)
             for _ in range(int(min(wanted, most - len(self._requested)))):
-                self._requested[self._router.request(self, self._request, now)] = None
+                self._requested[self._client_state.request(self, self._request, now)] = None
         if is_tick:
-            feeder.take_back_stalled(now)
+            batcher.take_back_stalled(now)
         if is_tick or self._is_closing:
             self._shrink(work, now)
-        is_busy = bool(work or feeder.lanes or self._requested or self._quarantined or self._parked)
+        is_busy = bool(work or batcher.leases or self._requested or self._quarantined or self._parked)
         return self._note_if_closed(is_busy, now)
 
     def _replace_workers(self, now: Instant) -> None:
         """After a module's reload. Each lease goes back once its running call has ended."""
-        feeder = self.feeder
-        if feeder.setup.reloads != self._reloads:
-            self._reloads, account = feeder.setup.reloads, self._settings.request.account
+        batcher = self.batcher
+        if batcher.setup.reloads != self._reloads:
+            self._reloads, account = batcher.setup.reloads, self._settings.request.account
             self._request = replace(self._request, account=replace(account, holder=f"{account.holder}+{self._reloads}"))
             self._unretired.append(self._request.account.holder)
             self._cancel_requests(len(self._requested))
-            self._outdated = list(feeder.lanes.values())
-            for lane in self._outdated:
-                feeder.close(lane)
-                self._router.effects.append(Send(lane.grant.address, m.TakeBack(lane.id)))
-        for lane in self._outdated:
-            if not lane.calls and lane.id in feeder.lanes:
-                self._give_back(lane)
-        self._outdated = [lane for lane in self._outdated if lane.id in feeder.lanes or lane.id in self._returning]
+            self._outdated = list(batcher.leases.values())
+            for lease in self._outdated:
+                batcher.close(lease)
+                self._client_state.effects.append(Send(lease.grant.address, m.TakeBack(lease.id)))
+        for lease in self._outdated:
+            if not lease.calls and lease.id in batcher.leases:
+                self._give_back(lease)
+        self._outdated = [
+            lease for lease in self._outdated if lease.id in batcher.leases or lease.id in self._returning
+        ]
         while len(self._unretired) > 1 and not self._outdated:
-            self._router.retire_workers(self, self._unretired.pop(0), self._agents, now)
+            self._client_state.retire_workers(self, self._unretired.pop(0), self._agents, now)
 
     def _review(self, now: Instant) -> None:
         while self._quarantined and self._quarantined[0][0] <= now:
-            self.feeder.requeue(self._quarantined.popleft()[1])
-        if (self.feeder.pending or self._parked) and (self.broken or self._cancels):
+            self.batcher.requeue(self._quarantined.popleft()[1])
+        if (self.batcher.pending or self._parked) and (self.broken or self._cancels):
             self._drop_pending()
 
     def _note_if_closed(self, is_busy: bool, now: Instant) -> bool:
@@ -185,73 +189,73 @@ class Pool:
         if not self._is_closing or is_busy or self._returning or not self._on_closed:
             return is_busy
         while self._unretired:
-            self._router.retire_workers(self, self._unretired.pop(), self._agents, now)
-        if self._router.awaits_exits(self, now):
+            self._client_state.retire_workers(self, self._unretired.pop(), self._agents, now)
+        if self._client_state.awaits_exits(self, now):
             return True
-        self._router.retire(self)
-        self._router.effects.append(Notify(self._on_closed))
+        self._client_state.retire(self)
+        self._client_state.effects.append(Notify(self._on_closed))
         self._on_closed = None
         return False
 
     def _shrink(self, work: int, now: Instant) -> None:
-        feeder = self.feeder
-        spare = len(feeder.lanes) + len(self._requested) - work
+        batcher = self.batcher
+        spare = len(batcher.leases) + len(self._requested) - work
         self._cancel_requests(spare)
         timeout_s = 0 if self._is_closing else self._settings.idle_timeout_s
         # While a busy lease has calls queued, an idle one is about to be needed.
-        for lane in list(feeder.idle.values())[: max(0, len(feeder.lanes) - work)]:
-            if now - lane.idle_since >= timeout_s:
-                self._warm.put(lane.grant.worker, lane.knowledge)
-                self._give_back(lane)
+        for lease in list(batcher.idle.values())[: max(0, len(batcher.leases) - work)]:
+            if now - lease.idle_since >= timeout_s:
+                self._warm.put(lease.grant.worker, lease.sent_definitions)
+                self._give_back(lease)
 
     def _cancel_requests(self, count: int) -> None:
         # The youngest, so that the others keep their place in the line.
         for _ in range(min(count, len(self._requested))):
             self._give_up(self._requested.popitem()[0])
 
-    def _give_back(self, lane: Lane) -> None:
-        self.feeder.remove(lane)
-        self._give_up(lane.id)
+    def _give_back(self, lease: InFlightCalls) -> None:
+        self.batcher.remove(lease)
+        self._give_up(lease.id)
 
     def _give_up(self, lease_id: str) -> None:
-        if self._router.give_up(lease_id):
+        if self._client_state.give_up(lease_id):
             self._returning.add(lease_id)
 
     def _drop_pending(self) -> None:
-        calls, self._parked = [*self.feeder.take_pending(), *self._parked], {}
+        calls, self._parked = [*self.batcher.take_pending(), *self._parked], {}
         if self.broken is None:
             # These have run in part, so it is too late to cancel them.
-            self.feeder.pending.extend(call for call in calls if call.is_begun)
+            self.batcher.pending.extend(call for call in calls if call.is_begun)
             calls = [call for call in calls if not call.is_begun]
-        self._router.effects.append(Fail(calls, self.broken or LeaseRevoked, self._cancels))
+        self._client_state.effects.append(Fail(calls, self.broken or LeaseRevoked, self._cancels))
 
-    def _on_ended(self, lane: Lane, ended: m.Ended, now: Instant) -> None:
-        calls = self.feeder.remove(lane)
-        culprit = self._culprit(lane, calls, ended)
+    def _on_ended(self, lease: InFlightCalls, ended: m.Ended, now: Instant) -> None:
+        calls = self.batcher.remove(lease)
+        culprit = self._culprit(lease, calls, ended)
         again: list[Call] = []
         for number, call in calls.items():
             if ended.cause is EndCause.NODE_LOST or number <= ended.last_started or number == culprit:
                 if number == culprit and ended.cause in _OVER_A_LIMIT:
                     # It would only do the same again.
-                    self._router.effects.append(Fail([call], loss_error(lane.grant.node, ended, call)))
+                    self._client_state.effects.append(Fail([call], loss_error(lease.grant.node, ended, call)))
                     continue
                 call.crashes += number == culprit
                 if not self._settings.rerun or call.crashes > self._settings.retries:
-                    self._router.effects.append(Fail([call], self._loss(lane, ended, call)))
+                    self._client_state.effects.append(Fail([call], self._loss(lease, ended, call)))
                     continue
                 call.attempt += 1
             again.append(call)
         if again and ended.cause is EndCause.NODE_LOST and self._settings.request.shape.fenced:
             self._quarantined.append((now + limits.FENCED_RERUN_S, again))
         else:
-            self.feeder.requeue(again)
+            self.batcher.requeue(again)
 
-    def _culprit(self, lane: Lane, calls: dict[int, Call], ended: m.Ended) -> int | None:
+    def _culprit(self, lease: InFlightCalls, calls: dict[int, Call], ended: m.Ended) -> int | None:
         """The one call, if any, that the lease's end is charged to."""
         if ended.cause is EndCause.NODE_LOST:
-            return None if lane.revoked_for else next(iter(calls), None)
+            return None if lease.revoked_for else next(iter(calls), None)
         # A machine that is shutting down may kill its workers before the drain's deadline.
-        has_crashed = ended.cause is EndCause.CRASHED and lane.revoked_for in _NOT_LEAVING
+        has_crashed = ended.cause is EndCause.CRASHED and lease.revoked_for in _NOT_LEAVING
         if not has_crashed and ended.cause not in _OVER_A_LIMIT:
             return None
         if ended.last_started in calls:
@@ -259,10 +263,10 @@ class Pool:
         self._blameless_crashes += bool(calls)
         return next(iter(calls), None) if self._blameless_crashes > _MAX_BLAMELESS_CRASHES else None
 
-    def _loss(self, lane: Lane, ended: m.Ended, call: Call) -> Callable[[], BaseException]:
+    def _loss(self, lease: InFlightCalls, ended: m.Ended, call: Call) -> Callable[[], BaseException]:
         settings = self._settings
         why_final = f"attempt {call.attempt}, retries={settings.retries}" if settings.rerun else "rerun=False"
-        return loss_error(lane.grant.node, ended, call, f" ({why_final})")
+        return loss_error(lease.grant.node, ended, call, f" ({why_final})")
 
 
 def loss_error(node: str, ended: m.Ended, call: Call, suffix: str = "") -> Callable[[], BaseException]:

@@ -12,20 +12,20 @@ from lease_core.model.leases import Instant
 
 if TYPE_CHECKING:
     from leaselet._dispatch.actor_caller import ActorCaller
-    from leaselet._dispatch.client_state import Router
-    from leaselet._dispatch.elastic_leases import ElasticPool
+    from leaselet._dispatch.client_state import ClientState
+    from leaselet._dispatch.elastic_leases import ElasticLeases
 
 _REDIAL_S = 0.25
 
 
-class HeadLine:
+class HeadSession:
     """It tells each new head everything again, so a head stores none of it."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, client_state: ClientState) -> None:
         self.is_woken = False
         self.watched: dict[str, ActorCaller] = {}
-        self._router = router
-        self._pools: dict[str, ElasticPool] = {}
+        self._client_state = client_state
+        self._pools: dict[str, ElasticLeases] = {}
         self._held: Counter[str] = Counter()
         self._link: Link = ""
         self._dials = 0
@@ -46,7 +46,7 @@ class HeadLine:
         self.watched[caller.actor_id] = caller
         self._tell(m.Watch(caller.actor_id, caller.owns))
 
-    def report(self, pool: ElasticPool) -> None:
+    def report(self, pool: ElasticLeases) -> None:
         self._pools[pool.report.pool] = pool
         self._tell(pool.report)
         if pool.report.is_closed:
@@ -62,8 +62,8 @@ class HeadLine:
                 caller.on_news(info, now)
 
     def on_link_lost(self, link: Link, now: Instant) -> None:
-        self._link, self._dial_at = "", now + _REDIAL_S / len(self._router.heads)
-        self._router.wake(self)
+        self._link, self._dial_at = "", now + _REDIAL_S / len(self._client_state.heads)
+        self._client_state.wake(self)
 
     def abort(self, error: Callable[[], BaseException], cancels: bool) -> None:
         self._is_closed = True
@@ -72,9 +72,9 @@ class HeadLine:
         if self._link or self._is_closed or not (self._held or self.watched or self._pools):
             return False
         if now >= self._dial_at:
-            self._link = self._router.heads[self._dials % len(self._router.heads)]
+            self._link = self._client_state.heads[self._dials % len(self._client_state.heads)]
             self._dials += 1
-            self._router.use(self._link, self, now)
+            self._client_state.use(self._link, self, now)
             self._tell(m.Hold(tuple(self._held)))
             for caller in self.watched.values():
                 self._tell(m.Watch(caller.actor_id, caller.owns))
@@ -83,4 +83,4 @@ class HeadLine:
         return not self._link
 
     def _tell(self, message: m.Message) -> None:
-        self._router.effects.append(Send(self._link, message)) if self._link else self._router.wake(self)
+        self._client_state.effects.append(Send(self._link, message)) if self._link else self._client_state.wake(self)

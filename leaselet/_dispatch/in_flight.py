@@ -15,7 +15,7 @@ _MAX_KNOWN_BYTES = 256 * limits.MIB
 
 
 @dataclass(slots=True)
-class Knowledge:
+class SentDefinitions:
     """What a worker has been sent. Blank is always safe: the worker is then told to forget."""
 
     bundles: set[int] = field(default_factory=set)
@@ -48,11 +48,11 @@ class Knowledge:
         return forget, blobs, described, setup if is_new else None
 
 
-class Lane:
-    def __init__(self, grant: Granted, knowledge: Knowledge, calls_left: float, now: Instant) -> None:
+class InFlightCalls:
+    def __init__(self, grant: Granted, sent_definitions: SentDefinitions, calls_left: float, now: Instant) -> None:
         self.id = grant.lease_id
         self.grant = grant
-        self.knowledge = knowledge
+        self.sent_definitions = sent_definitions
         # Unanswered, by number, oldest first.
         self.calls: dict[int, Call] = {}
         # How long those are expected to take.
@@ -73,7 +73,7 @@ class Lane:
         self.calls_left -= len(calls)
         self.calls.update(enumerate(calls, first))
         bundles = list({call.bundle.id: call.bundle for call in calls}.values())
-        news = self.knowledge.news(setup_bundles + bundles, setup)
+        news = self.sent_definitions.news(setup_bundles + bundles, setup)
         payload = pickle.dumps((news, [(call.bundle.id, call.arguments, call.attempt) for call in calls]), PROTOCOL)
         starts = range(0, len(payload), limits.CHUNK_BYTES)
         return [

@@ -9,11 +9,11 @@ from lease_core import messages as m
 from lease_core.errors import LeaseRevoked
 from lease_core.model.labels import Pairs
 from lease_core.model.leases import EndCause, Instant, LeaseRequest
-from leaselet._dispatch.batcher import WINDOW_S, Feeder
+from leaselet._dispatch.batcher import WINDOW_S, CallBatcher
 from leaselet._dispatch.calls import Call, Fail, Notify
-from leaselet._dispatch.client_state import LeaseMessage, Router
+from leaselet._dispatch.client_state import ClientState, LeaseMessage
 from leaselet._dispatch.executor_leases import loss_error
-from leaselet._dispatch.in_flight import Knowledge, Lane
+from leaselet._dispatch.in_flight import InFlightCalls, SentDefinitions
 
 
 class Owner(Protocol):
@@ -25,18 +25,18 @@ class Owner(Protocol):
 
 
 class RawLease:
-    def __init__(self, router: Router, request: LeaseRequest, env: Pairs, owner: Owner) -> None:
+    def __init__(self, client_state: ClientState, request: LeaseRequest, env: Pairs, owner: Owner) -> None:
         self.env = env
         self.is_woken = False
         # Once set, it is what every call fails with.
         self.broken: Callable[[], BaseException] | None = None
-        self.feeder = Feeder(router.effects, WINDOW_S)
-        self.inbox = self.feeder.pending
-        self._router = router
+        self.batcher = CallBatcher(client_state.effects, WINDOW_S)
+        self.inbox = self.batcher.pending
+        self._client_state = client_state
         self._request = request
         self._owner = owner
         self._lease_id = ""
-        self._lane: Lane | None = None
+        self._lease: InFlightCalls | None = None
 
     def release(self) -> None:
         self.abort(partial(LeaseRevoked, f"lease {self._lease_id} was released"))
@@ -44,20 +44,20 @@ class RawLease:
     def abort(self, error: Callable[[], BaseException], cancels: bool = False) -> None:
         if self.broken is None:
             self._break(error)
-            if not self._router.give_up(self._lease_id):
+            if not self._client_state.give_up(self._lease_id):
                 self._finish()
 
     def park(self, call: Call) -> None:
         """Nothing to do: a call that waits for a future keeps its place in the order."""
 
     def unpark(self, call: Call, error: Callable[[], BaseException] | None) -> None:
-        if error and call in self.feeder.pending:
-            self.feeder.pending.remove(call)
-            self._router.effects.append(Fail([call], error))
+        if error and call in self.batcher.pending:
+            self.batcher.pending.remove(call)
+            self._client_state.effects.append(Fail([call], error))
 
     def on_claimed(self, grant: m.Granted, now: Instant) -> None:
-        self._lane = Lane(grant, Knowledge(), math.inf, now)
-        self.feeder.add(self._lane)
+        self._lease = InFlightCalls(grant, SentDefinitions(), math.inf, now)
+        self.batcher.add(self._lease)
         self._notify(self._owner.on_granted, grant)
 
     def on_not_granted(self, lease_id: str, failure: m.Failed | None) -> None:
@@ -66,56 +66,56 @@ class RawLease:
             self.abort(partial(failure.code.error, failure.message))
 
     def on_lease_message(self, message: LeaseMessage, now: Instant) -> None:
-        lane = self._lane
+        lease = self._lease
         if isinstance(message, m.Ended):
-            if lane and self.broken is None:
-                self._on_lost(lane, message, now)
+            if lease and self.broken is None:
+                self._on_lost(lease, message, now)
             self._finish()
-        elif lane is None or self.broken:
+        elif lease is None or self.broken:
             return
         elif isinstance(message, m.Results):
-            if failure := self.feeder.on_results(lane, message, now):
+            if failure := self.batcher.on_results(lease, message, now):
                 self.abort(partial(self._owner.setup_error, bytes(failure)))
         elif isinstance(message, m.TakenBack):
-            self.feeder.on_taken_back(lane, message, now)
-            if message.through > lane.numbered:
+            self.batcher.on_taken_back(lease, message, now)
+            if message.through > lease.numbered:
                 # The node has halted the lease, and its end will follow.
-                self.feeder.close(lane)
+                self.batcher.close(lease)
         elif isinstance(message, m.Revoked):
             self._notify(self._owner.on_revoked, None if message.deadline_s is None else now + message.deadline_s)
 
     def advance(self, now: Instant, is_tick: bool) -> bool:
         if self.broken:
-            if self.feeder.pending:
-                self._router.effects.append(Fail(self.feeder.take_pending(), self.broken))
+            if self.batcher.pending:
+                self._client_state.effects.append(Fail(self.batcher.take_pending(), self.broken))
             return False
         if not self._lease_id:
-            self._lease_id = self._router.request(self, self._request, now)
-        self.feeder.feed(now)
+            self._lease_id = self._client_state.request(self, self._request, now)
+        self.batcher.feed(now)
         if is_tick:
-            self.feeder.take_back_stalled(now)
-        return bool(self.feeder.in_flight or self.feeder.pending)
+            self.batcher.take_back_stalled(now)
+        return bool(self.batcher.in_flight or self.batcher.pending)
 
-    def _on_lost(self, lane: Lane, ended: m.Ended, now: Instant) -> None:
+    def _on_lost(self, lease: InFlightCalls, ended: m.Ended, now: Instant) -> None:
         self._notify(self._owner.on_revoked, now)
         last_started = math.inf if ended.cause is EndCause.NODE_LOST else ended.last_started
-        started = lane.take_out(0, last_started)
-        self._router.effects += [Fail([call], loss_error(lane.grant.node, ended, call)) for call in started]
+        started = lease.take_out(0, last_started)
+        self._client_state.effects += [Fail([call], loss_error(lease.grant.node, ended, call)) for call in started]
         cause = ended.cause.replace("_", " ")
-        self._break(partial(LeaseRevoked, f"lease {lane.id} on {lane.grant.node} has ended: {cause}"))
+        self._break(partial(LeaseRevoked, f"lease {lease.id} on {lease.grant.node} has ended: {cause}"))
 
     def _break(self, error: Callable[[], BaseException]) -> None:
         self.broken = error
-        if self._lane is None:
+        if self._lease is None:
             self._notify(self._owner.on_refused, error())
-        elif calls := [*self.feeder.remove(self._lane).values(), *self.feeder.take_pending()]:
-            self._router.effects.append(Fail(calls, error))
+        elif calls := [*self.batcher.remove(self._lease).values(), *self.batcher.take_pending()]:
+            self._client_state.effects.append(Fail(calls, error))
 
     def _finish(self) -> None:
-        self._router.retire(self)
+        self._client_state.retire(self)
         self._notify(self._owner.on_ended)
         # Nothing more is said to it, and without the cycle both are freed at once.
         del self._owner
 
     def _notify(self, callback: Callable[..., None], *args: object) -> None:
-        self._router.effects.append(Notify(partial(callback, *args)))
+        self._client_state.effects.append(Notify(partial(callback, *args)))

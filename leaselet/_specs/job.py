@@ -16,8 +16,7 @@ from lease_core.model.jobs import Layout, signal_name
 from lease_core.model.leases import LeaseKind
 from lease_core.names import check_choice, check_name, check_text
 from lease_core.quantities import check_count
-from lease_core.rpc import convert_v1 as public
-from lease_core.rpc import convert_v1_jobs as public_jobs
+from lease_core.rpc import convert_v1, convert_v1_jobs
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from leaselet._specs.options import check_options
 
@@ -64,7 +63,7 @@ def job_request(
     env |= {key.encode(): value.encode() for key, value in checked.env}
     request = replace(checked.request_for(None, ""), id=secrets.token_hex(16))
     wire = pb.SubmitJobRequest(
-        lease=public.write_request(request),
+        lease=convert_v1.write_request(request),
         command=_arguments(command),
         env=[key + b"=" + value for key, value in env.items()],
         cwd=os.fsencode(checked.cwd or _current_directory()),
@@ -85,7 +84,7 @@ def job_request(
         umask=_umask(),
     )
     # The head's own checks, so that a mistake raises even where the head cannot be reached.
-    public_jobs.read_job(wire)
+    convert_v1_jobs.read_job(wire)
     if checked.workdir:
         from leaselet._specs.workdir import pack
 

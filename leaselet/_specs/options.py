@@ -17,7 +17,7 @@ from lease_core.messages.validation import check_blob_ids, check_terms
 from lease_core.model.labels import Pairs, check_selectors
 from lease_core.model.leases import Account, LeaseKind, LeaseRequest, Shape, Strategy
 from lease_core.model.queues import DEFAULT_QUEUE
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 from lease_core.names import check_choice, check_name, check_text, printable, unknown
 from lease_core.quantities import check_count, parse_duration
 from leaselet._connection.session import Session
@@ -105,7 +105,7 @@ def _check(given: Mapping[str, Any], kind: LeaseKind) -> Options:
             raise TypeError(unknown("option", name, known))
     get = given.get
     shape = Shape(
-        demand=Demand.of(get("cpus", 1), get("gpus", 0), get("memory"), get("resources")),
+        demand=ResourceRequest.of(get("cpus", 1), get("gpus", 0), get("memory"), get("resources")),
         selectors=check_selectors(get("labels")),
         strategy=check_choice("strategy", get("strategy", "hybrid"), Strategy),
         node=_optional_name("node", get("node")),

@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -15,6 +15,9 @@ from lease_core import limits
 from lease_core.blobs.content import Content
 from lease_core.errors import LimitExceeded
 from lease_core.messages.validation import check_service
+from lease_core.model.jobs import Command
+from lease_core.model.leases import Account, Shape
+from lease_core.model.resources import ResourceRequest
 from lease_core.model.services import Probe, Role, ServiceSpec, Template
 from lease_core.names import check_text, unknown
 from lease_core.quantities import check_count, parse_duration
@@ -32,16 +35,13 @@ _OPTIONS_TOO = ("grace", "env", "cwd", "workdir", *_SHARED)
 _ROLE = ("command", "replicas", "ready", "signal", *_OPTIONS, *_OPTIONS_TOO)
 
 
-class Command(NamedTuple):
-    """What of a job's command counts for a revision. Its repr is hashed, so any change here rolls every service."""
-
-    argv: tuple[bytes, ...]
-    env: bytes
-    cwd: bytes
-    signal: str
-    is_attached: bool
-    has_terminal: bool
-    workdir: str
+# A revision is the hash of a text that has these fields, under these names. Any change to it rolls every service.
+_REVISED: dict[type, tuple[str, str]] = {
+    Command: ("Command", "argv env cwd signal is_attached has_terminal workdir"),
+    Shape: ("Shape", "demand selectors strategy node python fenced"),
+    ResourceRequest: ("Demand", "cpus gpus memory custom"),
+    Account: ("Account", "user owner holder queue priority preemptible best_effort rerun grace_s"),
+}
 
 
 def read_service(source: Source, upload: Callable[[Content], object]) -> ServiceSpec:
@@ -106,10 +106,17 @@ def _role(
         request = replace(job.request, id=service, account=replace(job.request.account, owner=service))
         count = check_count("replicas", given.get("replicas", 1), most=limits.MAX_GROUP_SIZE)
         role = Role(_name("its name", name), count, job.command, request, probe)
-    argv, cwd, workdir = job.command.argv, job.command.cwd, job.command.workdir
-    command = Command(argv, b"", b"" if workdir else cwd, job.command.signal, False, False, workdir)
+    command = replace(job.command, env=b"", cwd=b"" if job.command.workdir else job.command.cwd)
     written = name, command, sorted((given.get("env") or {}).items()), request.shape, request.prefer_node
-    return role, repr((written, replace(request.account, user=""), probe.http, probe.tcp))
+    account = replace(request.account, user="")
+    return role, f"(({', '.join(map(_revised, written))}), {_revised(account)}, {probe.http!r}, {probe.tcp!r})"
+
+
+def _revised(value: object) -> str:
+    if type(value) not in _REVISED:
+        return repr(value)
+    name, fields = _REVISED[type(value)]
+    return f"{name}({', '.join(f'{field}={_revised(getattr(value, field))}' for field in fields.split())})"
 
 
 def _table(

@@ -13,7 +13,7 @@ from lease_core.blobs.content import Content
 from lease_core.errors import LimitExceeded
 from lease_core.names import some
 from lease_core.quantities import format_size
-from leaselet._specs import git as _git
+from leaselet._specs import git
 from leaselet._specs.gitignore import Rules
 
 
@@ -70,13 +70,13 @@ def _walk(folder: Path, listed: set[Path] | None, rules: Rules, above: tuple[Pat
 
 
 def _listed(folder: Path) -> set[Path] | None:
-    names = _git.listed(folder)
+    names = git.listed(folder)
     return None if names is None else {folder / name for name in names}
 
 
 def _rules_above(root: Path) -> Rules:
     """Those of the repository that the folder is in, unless they ignore the folder itself."""
-    top = _git.nearest_checkout(root) or root
+    top = git.nearest_checkout(root) or root
     rules, folder = Rules().within(top, ".git/info/exclude"), top
     for part in root.relative_to(top).parts:
         rules, folder = rules.within(folder), folder / part

@@ -18,7 +18,7 @@ from lease_core.errors import ClusterUnavailable, LeaseletError
 from lease_core.model.jobs import ENDED, EXIT_SIGNAL, RankInfo
 from lease_core.names import printable
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
-from leaselet._connection.api_client import Control
+from leaselet._connection.api_client import ApiClient
 from leaselet._connection.resumable_link import StreamLink
 from leaselet._job import patiently
 from leaselet._records import JobRecord
@@ -50,7 +50,7 @@ class _Attempt:
 class Attachment:
     """All but output and input is handled by the main thread, one event at a time."""
 
-    def __init__(self, control: Control, has_terminal: bool) -> None:
+    def __init__(self, control: ApiClient, has_terminal: bool) -> None:
         self._control = control
         self._has_terminal = has_terminal
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()

@@ -20,7 +20,7 @@ from lease_core import rpc
 from lease_core.errors import LeaseletError
 from lease_core.model.jobs import EXIT_OWN_FAILURE
 from lease_core.names import printable
-from leaselet._connection import discovery as _home
+from leaselet._connection import discovery
 
 
 class Commands(click.Group):
@@ -106,7 +106,7 @@ def tls_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def find_cluster(address: str | None, token_file: Path | None) -> tuple[str, str]:
-    return _home.find_cluster(address, _home.read_token(token_file) if token_file else None)
+    return discovery.find_cluster(address, discovery.read_token(token_file) if token_file else None)
 
 
 def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
@@ -116,11 +116,11 @@ def with_cluster(command: Callable[..., None]) -> Callable[..., None]:
     @token_option
     @functools.wraps(command)
     def connected(address: str | None, token_file: Path | None, **arguments: Any) -> None:
-        from lease_core.auth.tls import Security
-        from leaselet._connection.api_client import Control
+        from lease_core.auth.tls import ChannelCredentials
+        from leaselet._connection.api_client import ApiClient
 
         address, token = find_cluster(address, token_file)
-        control = Control(address.split(","), Security(token))
+        control = ApiClient(address.split(","), ChannelCredentials(token))
         try:
             command(control, **arguments)
         finally:

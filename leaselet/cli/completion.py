@@ -13,7 +13,7 @@ from lease_core import rpc
 from leaselet.cli.common import find_cluster
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
@@ -33,22 +33,22 @@ def completion(context: click.Context, shell: str) -> None:
     click.echo(kind(context.find_root().command, {}, "leaselet", "_LEASELET_COMPLETE").source())
 
 
-def _from_cluster(*listings: Callable[[Control], Iterable[str]]) -> Completer:
+def _from_cluster(*listings: Callable[[ApiClient], Iterable[str]]) -> Completer:
     def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
         rpc.verbosity = "NONE"
-        from lease_core.auth.tls import Security
-        from leaselet._connection.api_client import Control
+        from lease_core.auth.tls import ChannelCredentials
+        from leaselet._connection.api_client import ApiClient
 
         names: list[str] = []
 
-        def ask(control: Control) -> None:
+        def ask(control: ApiClient) -> None:
             with contextlib.suppress(Exception):
                 for listing in listings:
                     names.extend(listing(control))
 
         with contextlib.suppress(Exception):
             address, token = find_cluster(context.params.get("address"), context.params.get("token_file"))
-            with contextlib.closing(Control(address.split(","), Security(token))) as control:
+            with contextlib.closing(ApiClient(address.split(","), ChannelCredentials(token))) as control:
                 (asking := threading.Thread(target=ask, args=(control,), daemon=True)).start()
                 asking.join(_PATIENCE_S)
         return [name for name in names if name.startswith(typed)]
@@ -56,19 +56,19 @@ def _from_cluster(*listings: Callable[[Control], Iterable[str]]) -> Completer:
     return complete
 
 
-def _nodes(control: Control) -> Iterable[str]:
+def _nodes(control: ApiClient) -> Iterable[str]:
     return (node.name for node in control.nodes())
 
 
-def _jobs(control: Control) -> Iterable[str]:
+def _jobs(control: ApiClient) -> Iterable[str]:
     return (job.id for job in control.jobs())
 
 
-def _queues(control: Control) -> Iterable[str]:
+def _queues(control: ApiClient) -> Iterable[str]:
     return (queue.name for queue in control.queues())
 
 
-def _services(control: Control) -> Iterable[str]:
+def _services(control: ApiClient) -> Iterable[str]:
     from lease_core.messages import WatchService
     from leaselet._service import ask
 

@@ -18,10 +18,10 @@ from lease_core import limits
 from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, join_address, split_address
 from lease_core.errors import LeaseletError
 from lease_core.names import check_name
-from lease_core.process_config import AgentLaunch, HeadLaunch
+from lease_core.process_config import AgentConfig, HeadConfig
 from lease_core.quantities import check_count, parse_duration, parse_size
-from leaselet._connection import discovery as _home
-from leaselet._local_processes import Launcher, command_for, node_sizes
+from leaselet._connection import discovery
+from leaselet._local_processes import LocalProcesses, command_for, node_sizes
 from leaselet.cli.common import address_option, find_cluster, read_numbers, read_pairs, tls_options, token_option
 
 _STOP_TIMEOUT_S = 10.0
@@ -38,14 +38,14 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
     """Start a cluster on this machine, in the background."""
     sizes, count = node_sizes(cpus, gpus), check_count("--nodes", count)
     with _home_lock():
-        background = _home.read_background()
+        background = discovery.read_background()
         if background and any(map(_is_running, background.processes)):
             raise LeaseletError(f"a cluster is already up at {background.address}; stop it first with `leaselet down`")
-        logs = _home.home() / "up"
+        logs = discovery.home() / "up"
         logs.mkdir(exist_ok=True)
         for old in (*logs.glob("head.*"), *logs.glob("agent-*.log")):
             shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
-        launcher = Launcher(_home.ensure_token(_home.token_path()), logs, parent_pid=None)
+        launcher = LocalProcesses(discovery.ensure_token(discovery.token_path()), logs, parent_pid=None)
         try:
             launcher.start_head(logs)
             for number in range(count):
@@ -53,7 +53,7 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
             for child in launcher.children:
                 child.wait_until_ready()
             processes = [(child.pid, _started_at(child.pid) or 0) for child in launcher.children]
-            _home.write_background(_home.Background(launcher.address, processes))
+            discovery.write_background(discovery.Background(launcher.address, processes))
         except BaseException:
             launcher.close()
             raise
@@ -70,7 +70,7 @@ def up(count: int, cpus: float | None, gpus: int | None) -> None:
 def down() -> None:
     """Stop the cluster that `up` started, and all that runs on it."""
     with _home_lock():
-        background = _home.read_background()
+        background = discovery.read_background()
         if background is None:
             click.echo("No cluster is up.")
             return
@@ -82,7 +82,7 @@ def down() -> None:
             until = time.monotonic() + _STOP_TIMEOUT_S
             while any(map(_is_running, background.processes)) and time.monotonic() < until:
                 time.sleep(0.02)
-        _home.background_path().unlink()
+        discovery.background_path().unlink()
     click.echo("The cluster is down.")
 
 
@@ -127,10 +127,10 @@ def head(
     if dashboard is not None:
         split_address("--dashboard", dashboard)
     if token_file is None and os.environ.get("LEASELET_TOKEN"):
-        token, source = _home.find_token(), "this head's LEASELET_TOKEN"
+        token, source = discovery.find_token(), "this head's LEASELET_TOKEN"
     else:
-        token_file = token_file or _home.token_path()
-        token, source = _home.ensure_token(token_file), str(token_file)
+        token_file = token_file or discovery.token_path()
+        token, source = discovery.ensure_token(token_file), str(token_file)
     lines = ["The head is at {address}. To add a machine, run there:", ""]
     if sys.stdout.isatty():
         lines += [f"    LEASELET_TOKEN={shlex.quote(token)} leaselet agent --address {{address}}", ""]
@@ -140,9 +140,9 @@ def head(
         lines.append(
             f"Only this machine can reach it. For others, start it with --listen 0.0.0.0:{port or DEFAULT_PORT}."
         )
-    store = store or str(_home.home() / "head.db")
-    blobs = _blob_settings(blob_dir or (str(_home.home() / "blobs") if "://" in store else None), blob_space)
-    _become(HeadLaunch(token=token, listen=listen, banner="\n".join(lines), store=store, dashboard=dashboard, **blobs))
+    store = store or str(discovery.home() / "head.db")
+    blobs = _blob_settings(blob_dir or (str(discovery.home() / "blobs") if "://" in store else None), blob_space)
+    _become(HeadConfig(token=token, listen=listen, banner="\n".join(lines), store=store, dashboard=dashboard, **blobs))
 
 
 @click.command()
@@ -211,7 +211,7 @@ def agent(
         "join_timeout_s": parse_duration("--join-timeout", join_timeout),
     }
     head_address, token = find_cluster(address, token_file)
-    _become(AgentLaunch(token=token, head=head_address, listen=listen, advertise=advertise, **settings))
+    _become(AgentConfig(token=token, head=head_address, listen=listen, advertise=advertise, **settings))
 
 
 @click.command()
@@ -220,7 +220,7 @@ def ca(token_file: Path | None) -> None:
     """Print the cluster's CA certificate."""
     from lease_core.auth.certificates import authority
 
-    click.echo(authority(_home.read_token(token_file) if token_file else _home.find_token()), nl=False)
+    click.echo(authority(discovery.read_token(token_file) if token_file else discovery.find_token()), nl=False)
 
 
 def _check_spot_url(url: str) -> str:
@@ -237,14 +237,14 @@ def _blob_settings(folder: str | None, space: str | None) -> dict[str, Any]:
     }
 
 
-def _become(launch: HeadLaunch | AgentLaunch) -> NoReturn:
+def _become(launch: HeadConfig | AgentConfig) -> NoReturn:
     """The same pid goes on, so signals and the exit code need no passing along."""
     os.execve(sys.executable, command_for(launch), launch.environment())
 
 
 @contextlib.contextmanager
 def _home_lock() -> Iterator[None]:
-    with (_home.make_home() / "lock").open("w") as lock:
+    with (discovery.make_home() / "lock").open("w") as lock:
         fcntl.lockf(lock, fcntl.LOCK_EX)
         yield
 

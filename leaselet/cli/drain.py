@@ -13,18 +13,18 @@ from lease_core.model.labels import check_selectors, unmatched
 from lease_core.model.nodes import GONE, DrainReason
 from lease_core.names import check_text, printable, some
 from lease_core.quantities import format_duration, parse_duration
-from leaselet._calls import progress as _progress
-from leaselet.cli import completion as completing
+from leaselet._calls import progress
+from leaselet.cli import completion
 from leaselet.cli.common import json_option, read_selectors, with_cluster
 from leaselet.cli.tables import format_amounts, print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
     from leaselet._records import DrainRecord
 
 _SHOW_HOLDERS_EVERY_S = 1.0
 
-_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1, shell_complete=completing.nodes)
+_nodes_argument = click.argument("names", metavar="[NODE]...", nargs=-1, shell_complete=completion.nodes)
 _selector_option = click.option(
     "-l",
     "--selector",
@@ -54,7 +54,7 @@ _selector_option = click.option(
 @json_option
 @with_cluster
 def drain(
-    control: Control,
+    control: ApiClient,
     names: tuple[str, ...],
     selectors: tuple[str, ...],
     deadline: str | None,
@@ -87,7 +87,7 @@ def drain(
         for record in drains:
             click.echo(_summary(record))
     else:
-        with _progress.bar(f"Draining {some(targets, 3)}") as show:
+        with progress.bar(f"Draining {some(targets, 3)}") as show:
             drains = _wait(control, drains, show)
     refusals += [
         f"{record.node} was uncordoned before it was empty"
@@ -102,7 +102,7 @@ def drain(
 @_nodes_argument
 @_selector_option
 @with_cluster
-def cordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+def cordon(control: ApiClient, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
     """Stop new grants on nodes, leaving what runs there."""
     for name in _select(control, names, selectors):
         state = control.cordon(name).state
@@ -113,13 +113,13 @@ def cordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...])
 @_nodes_argument
 @_selector_option
 @with_cluster
-def uncordon(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
+def uncordon(control: ApiClient, names: tuple[str, ...], selectors: tuple[str, ...]) -> None:
     """Undo a cordon or a drain."""
     for name in _select(control, names, selectors):
         click.echo(f"{name} is {_in_words(control.uncordon(name).state)}")
 
 
-def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]) -> list[str]:
+def _select(control: ApiClient, names: tuple[str, ...], selectors: tuple[str, ...]) -> list[str]:
     """Checks every name first, so that a typo in the last does not leave the job half done."""
     if not names and not selectors:
         raise click.UsageError("Name a node, or pick some with --selector.")
@@ -135,7 +135,7 @@ def _select(control: Control, names: tuple[str, ...], selectors: tuple[str, ...]
     return list(dict.fromkeys(chosen))
 
 
-def _preview(control: Control, names: list[str], deadline_s: float | None, reason: str) -> None:
+def _preview(control: ApiClient, names: list[str], deadline_s: float | None, reason: str) -> None:
     moves = control.preview_drain(names)
     if not moves:
         click.echo(f"Nothing runs on {some(names)}.")
@@ -160,10 +160,10 @@ def _preview(control: Control, names: list[str], deadline_s: float | None, reaso
         click.echo("With no --deadline, running commands and calls finish where they are.")
 
 
-def _wait(control: Control, drains: list[DrainRecord], show: _progress.Show) -> list[DrainRecord]:
+def _wait(control: ApiClient, drains: list[DrainRecord], show: progress.Show) -> list[DrainRecord]:
     """Lines go by `print`, as `click.echo` would go round the bar and garble it."""
     shown: dict[str, object] = {}
-    has_bar = _progress.is_shown()
+    has_bar = progress.is_shown()
     look_at = time.monotonic() + _SHOW_HOLDERS_EVERY_S / 4
     try:
         for drains in control.follow(drains):  # noqa: B020
@@ -191,7 +191,7 @@ def _wait(control: Control, drains: list[DrainRecord], show: _progress.Show) -> 
     return drains
 
 
-def _show_leases_gone(control: Control, drains: list[DrainRecord], show: _progress.Show) -> None:
+def _show_leases_gone(control: ApiClient, drains: list[DrainRecord], show: progress.Show) -> None:
     if draining := [record for record in drains if record.state == "draining"]:
         nodes = control.nodes(record.node for record in draining)
         held = int(sum(node.total["slots"] - node.free["slots"] for node in nodes if node.state == "draining"))

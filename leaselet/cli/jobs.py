@@ -14,18 +14,18 @@ from lease_core.errors import NotFound
 from lease_core.model.jobs import ENDED, EXIT_OWN_FAILURE, JobState
 from lease_core.names import printable, some
 from lease_core.quantities import format_duration, parse_duration
-from leaselet._calls import progress as _progress
-from leaselet.cli import completion as completing
+from leaselet._calls import progress
+from leaselet.cli import completion
 from leaselet.cli.common import ExitsAsItsJob, json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
     from leaselet._records import JobRecord
 
 _SHOWN_ENDED = 20
 _BAR_EVERY_S = 0.25
-_jobs_argument = click.argument("ids", metavar="JOB...", nargs=-1, required=True, shell_complete=completing.jobs)
+_jobs_argument = click.argument("ids", metavar="JOB...", nargs=-1, required=True, shell_complete=completion.jobs)
 
 
 def exit_code_of(record: JobRecord) -> int:
@@ -35,14 +35,14 @@ def exit_code_of(record: JobRecord) -> int:
 
 
 @click.command()
-@click.argument("ids", metavar="[JOB]...", nargs=-1, shell_complete=completing.jobs)
+@click.argument("ids", metavar="[JOB]...", nargs=-1, shell_complete=completion.jobs)
 @click.option("--user", help="Only this user's.")
-@click.option("-q", "--queue", shell_complete=completing.queues, help="Only this queue's.")
+@click.option("-q", "--queue", shell_complete=completion.queues, help="Only this queue's.")
 @click.option("--state", type=click.Choice([state.value for state in JobState]), help="Only those in this state.")
 @click.option("-a", "--all", "shows_all", is_flag=True, help=f"In the table, more than {_SHOWN_ENDED} ended ones.")
 @json_option
 @with_cluster
-def jobs(control: Control, ids: tuple[str, ...], shows_all: bool, as_json: bool, **wanted: str | None) -> None:
+def jobs(control: ApiClient, ids: tuple[str, ...], shows_all: bool, as_json: bool, **wanted: str | None) -> None:
     """List the jobs."""
     records = [control.wait_job(job_id, 0) for job_id in ids] if ids else control.jobs()
     records = [job for job in records if all(value in (None, getattr(job, name)) for name, value in wanted.items())]
@@ -60,13 +60,13 @@ def jobs(control: Control, ids: tuple[str, ...], shows_all: bool, as_json: bool,
 
 
 @click.command()
-@click.argument("job_id", metavar="JOB", shell_complete=completing.with_logs)
+@click.argument("job_id", metavar="JOB", shell_complete=completion.with_logs)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @click.option("--item", type=int, help="Only this index of an array.")
 @click.option("--rank", type=int, help="Only this rank of a gang.")
 @click.option("--prefix", is_flag=True, help="Start each line with its item, attempt and rank.")
 @with_cluster
-def logs(control: Control, job_id: str, follow: bool, item: int | None, rank: int | None, prefix: bool) -> None:
+def logs(control: ApiClient, job_id: str, follow: bool, item: int | None, rank: int | None, prefix: bool) -> None:
     """Print what a job has printed, on both streams and in every attempt.
 
     JOB can also be a service, or a member of one: chat, chat/0, or chat/0/ROLE/INDEX.
@@ -92,7 +92,7 @@ def logs(control: Control, job_id: str, follow: bool, item: int | None, rank: in
 @_jobs_argument
 @click.option("--timeout", metavar="DURATION", help="Give up after this long, with exit code 125.")
 @with_cluster
-def wait(control: Control, ids: tuple[str, ...], timeout: str | None) -> None:
+def wait(control: ApiClient, ids: tuple[str, ...], timeout: str | None) -> None:
     """Wait for jobs to end, and exit as the first that failed did."""
     from leaselet._job import Job
 
@@ -100,7 +100,7 @@ def wait(control: Control, ids: tuple[str, ...], timeout: str | None) -> None:
     codes = []
     for job_id in _checked(control, ids):
         try:
-            if _progress.is_shown():
+            if progress.is_shown():
                 _show_items(control, job_id, math.inf if until is None else until)
             record = Job(control, job_id).wait(None if until is None else max(0.0, until - time.monotonic()))
         except TimeoutError:
@@ -115,7 +115,7 @@ def wait(control: Control, ids: tuple[str, ...], timeout: str | None) -> None:
 @_jobs_argument
 @click.option("--now", is_flag=True, help="Kill what runs, without its signal and grace.")
 @with_cluster
-def cancel(control: Control, ids: tuple[str, ...], now: bool) -> None:
+def cancel(control: ApiClient, ids: tuple[str, ...], now: bool) -> None:
     """Cancel jobs. What runs gets its signal, and is killed after its grace."""
     for job_id in _checked(control, ids):
         state = control.cancel_job(job_id, now).state
@@ -126,7 +126,7 @@ def cancel(control: Control, ids: tuple[str, ...], now: bool) -> None:
 @click.command()
 @_jobs_argument
 @with_cluster
-def retry(control: Control, ids: tuple[str, ...]) -> None:
+def retry(control: ApiClient, ids: tuple[str, ...]) -> None:
     """Run a failed or cancelled job again; of an array, only the items that did not succeed."""
     for job_id in _checked(control, ids):
         record = control.retry_job(job_id)
@@ -134,11 +134,11 @@ def retry(control: Control, ids: tuple[str, ...]) -> None:
         click.echo(printable(f"{job_id} {words.get(record.state, f'is {record.state}')}"))
 
 
-def _show_items(control: Control, job_id: str, until: float) -> None:
+def _show_items(control: ApiClient, job_id: str, until: float) -> None:
     """Until an array has ended, or until then. Any other job has nothing to count."""
     from leaselet._job import patiently
 
-    with _progress.bar(job_id) as show:
+    with progress.bar(job_id) as show:
         poll, wait_s = partial(control.wait_job, job_id), 0.0
         while (job := patiently(control, partial(poll, wait_s), until)) and job.items and job.state not in ENDED:
             notes = [f"{job.items[state]:,} {state}" for state in ("running", "failed") if job.items[state]]
@@ -147,7 +147,7 @@ def _show_items(control: Control, job_id: str, until: float) -> None:
                 break
 
 
-def _checked(control: Control, ids: tuple[str, ...]) -> list[str]:
+def _checked(control: ApiClient, ids: tuple[str, ...]) -> list[str]:
     """First, so that a typo in the last does not leave the work half done."""
     return [control.wait_job(job_id, 0).id for job_id in ids]
 

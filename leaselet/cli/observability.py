@@ -21,7 +21,7 @@ from lease_core.quantities import parse_duration
 from leaselet.cli.common import with_cluster
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
 
 _FOLLOW_EVERY_S = 0.2
 
@@ -29,7 +29,7 @@ _FOLLOW_EVERY_S = 0.2
 @click.command()
 @click.option("--metrics", is_flag=True, help="Print the URL for Prometheus instead. It gives nothing but the metrics.")
 @with_cluster
-def dashboard(control: Control, metrics: bool) -> None:
+def dashboard(control: ApiClient, metrics: bool) -> None:
     """Print the dashboard's URL. Whoever has it can look, drain and cordon, for a week."""
     found = control.ask(m.FindDashboard())
     assert isinstance(found, m.Dashboard)
@@ -44,7 +44,7 @@ def dashboard(control: Control, metrics: bool) -> None:
 @click.option("-f", "--follow", is_flag=True, help="Go on printing them as they happen.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array; with --follow, one object a line.")
 @with_cluster
-def events(control: Control, follow: bool, as_json: bool) -> None:
+def events(control: ApiClient, follow: bool, as_json: bool) -> None:
     """List what has happened to nodes, jobs, actors, services and queues, and to leases that ended badly."""
     if as_json and not follow:
         click.echo(json.dumps([_record(event) for event in _read_events(control)], indent=2))
@@ -60,7 +60,7 @@ def events(control: Control, follow: bool, as_json: bool) -> None:
     "--last", metavar="DURATION", help="Only this far back, such as 10m. [default: all that the head remembers]"
 )
 @with_cluster
-def trace(control: Control, file: Path, last: str | None) -> None:
+def trace(control: ApiClient, file: Path, last: str | None) -> None:
     """Write the leases of each node, and the events, as a trace that Perfetto opens."""
     from leaselet.cli.trace_format import trace_of
 
@@ -76,7 +76,7 @@ def trace(control: Control, file: Path, last: str | None) -> None:
         click.echo(f"Wrote {len(listed.spans):,} leases and {len(happened):,} events. Open it in Perfetto.")
 
 
-def _read_events(control: Control, follows: bool = False) -> Iterator[Event]:
+def _read_events(control: ApiClient, follows: bool = False) -> Iterator[Event]:
     """A follower waits out a head that is down."""
     from leaselet._job import patiently
 

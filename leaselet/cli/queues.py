@@ -10,19 +10,19 @@ import click
 from lease_core.errors import NotFound
 from lease_core.names import unknown
 from lease_core.quantities import format_number
-from leaselet.cli import completion as completing
+from leaselet.cli import completion
 from leaselet.cli.common import json_option, read_number, read_pairs, with_cluster
 from leaselet.cli.tables import format_amounts, print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
     from leaselet._records import QueueRecord
 
 
 @click.command()
 @json_option
 @with_cluster
-def queues(control: Control, as_json: bool) -> None:
+def queues(control: ApiClient, as_json: bool) -> None:
     """List the queues: what each holds, deserves and waits for."""
     print_json(control.queues()) if as_json else _print(control.queues())
 
@@ -33,12 +33,12 @@ def queue() -> None:
 
 
 @queue.command("set")
-@click.argument("name", shell_complete=completing.queues)
+@click.argument("name", shell_complete=completion.queues)
 @click.option("--weight", type=float, help="Its part of a full cluster, against the others'. [at first: 1]")
 @click.option("--guarantee", metavar="RESOURCE=AMOUNT", multiple=True, help="What it can always take back: gpus=8.")
 @click.option("--cap", metavar="RESOURCE=AMOUNT", multiple=True, help="The most that it may hold: memory=1TiB.")
 @with_cluster
-def set_queue(control: Control, name: str, weight: float | None, guarantee: tuple[str], cap: tuple[str]) -> None:
+def set_queue(control: ApiClient, name: str, weight: float | None, guarantee: tuple[str], cap: tuple[str]) -> None:
     """Make a queue, or change one. What is not given stays; an amount of `none` removes a bound."""
     old = next((record for record in control.queues() if record.name == name), None)
     weight = (old.weight if old else 1) if weight is None else weight
@@ -47,9 +47,9 @@ def set_queue(control: Control, name: str, weight: float | None, guarantee: tupl
 
 
 @queue.command("delete")
-@click.argument("name", shell_complete=completing.queues)
+@click.argument("name", shell_complete=completion.queues)
 @with_cluster
-def delete_queue(control: Control, name: str) -> None:
+def delete_queue(control: ApiClient, name: str) -> None:
     """Delete a queue that has no work."""
     if name not in (names := [record.name for record in control.queues()]):
         raise NotFound(unknown("queue", name, names))

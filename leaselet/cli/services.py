@@ -9,13 +9,13 @@ import click
 from lease_core.errors import LeaseletError
 from lease_core.messages import ApplyService, WatchService
 from lease_core.names import printable, some
-from leaselet._calls import progress as _progress
-from leaselet.cli import completion as completing
+from leaselet._calls import progress
+from leaselet.cli import completion
 from leaselet.cli.common import json_option, with_cluster
 from leaselet.cli.tables import print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
     from leaselet._service import Service, ServiceRecord
 
 _wait_option = click.option("--wait", is_flag=True, help="Until it is ready; exit 1 if it halts.")
@@ -25,7 +25,7 @@ _wait_option = click.option("--wait", is_flag=True, help="Until it is ready; exi
 @click.argument("file", type=click.Path())
 @_wait_option
 @with_cluster
-def apply(control: Control, file: str, wait: bool) -> None:
+def apply(control: ApiClient, file: str, wait: bool) -> None:
     """Make a service from a TOML file, or roll it to what the file now says."""
     from leaselet._connection.blob_upload import Transfers
     from leaselet._service import Service, ask, record_of
@@ -36,40 +36,40 @@ def apply(control: Control, file: str, wait: bool) -> None:
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.argument("name", shell_complete=completing.services)
+@click.argument("name", shell_complete=completion.services)
 @click.argument("replicas", type=int)
 @_wait_option
 @with_cluster
-def scale(control: Control, name: str, replicas: int, wait: bool) -> None:
+def scale(control: ApiClient, name: str, replicas: int, wait: bool) -> None:
     """Set how many members a service has."""
     service = _find(control, name)
     _follow(service, service.scale(replicas), wait)
 
 
 @click.command()
-@click.argument("name", shell_complete=completing.services)
+@click.argument("name", shell_complete=completion.services)
 @_wait_option
 @with_cluster
-def undo(control: Control, name: str, wait: bool) -> None:
+def undo(control: ApiClient, name: str, wait: bool) -> None:
     """Roll a service back to its previous revision."""
     service = _find(control, name)
     _follow(service, service.undo(), wait)
 
 
 @click.command()
-@click.argument("name", shell_complete=completing.services)
+@click.argument("name", shell_complete=completion.services)
 @with_cluster
-def delete(control: Control, name: str) -> None:
+def delete(control: ApiClient, name: str) -> None:
     """Stop a service, and forget it and its logs."""
     _find(control, name).delete()
     click.echo(f"{name} is deleted.")
 
 
 @click.command()
-@click.argument("name", required=False, shell_complete=completing.services)
+@click.argument("name", required=False, shell_complete=completion.services)
 @json_option
 @with_cluster
-def services(control: Control, name: str | None, as_json: bool) -> None:
+def services(control: ApiClient, name: str | None, as_json: bool) -> None:
     """List the services, or one service's members."""
     from leaselet._service import ask, record_of
 
@@ -90,7 +90,7 @@ def services(control: Control, name: str | None, as_json: bool) -> None:
         click.echo("No services.")
 
 
-def _find(control: Control, name: str) -> Service:
+def _find(control: ApiClient, name: str) -> Service:
     from leaselet._service import Service
 
     (service := Service(control, name)).status()
@@ -98,8 +98,8 @@ def _find(control: Control, name: str) -> Service:
 
 
 def _follow(service: Service, record: ServiceRecord, waits: bool) -> None:
-    shown, has_bar = "", _progress.is_shown()
-    with _progress.bar(record.name) as show:
+    shown, has_bar = "", progress.is_shown()
+    with progress.bar(record.name) as show:
         while waits and record.state not in ("ready", "halted"):
             rolled = sum(m.state == "ready" and m.revision == record.revision for m in record.members)
             show(rolled, record.replicas, record.state + _cause(record))

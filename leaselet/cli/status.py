@@ -13,19 +13,19 @@ from lease_core.model.nodes import GONE
 from lease_core.model.resources import BUILT_IN
 from lease_core.names import check_name, some
 from lease_core.quantities import format_duration
-from leaselet.cli import completion as completing
+from leaselet.cli import completion
 from leaselet.cli.common import json_option, with_cluster
 from leaselet.cli.tables import format_amounts, format_use, print_json, print_table
 
 if TYPE_CHECKING:
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
     from leaselet._records import NodeRecord
 
 
 @click.command()
 @json_option
 @with_cluster
-def status(control: Control, as_json: bool) -> None:
+def status(control: ApiClient, as_json: bool) -> None:
     """Sum up the cluster: nodes, use, and what waits."""
     all_nodes, all_leases = control.nodes(), control.leases()
     total: Counter[str] = Counter()
@@ -57,7 +57,7 @@ def status(control: Control, as_json: bool) -> None:
 @click.command()
 @json_option
 @with_cluster
-def nodes(control: Control, as_json: bool) -> None:
+def nodes(control: ApiClient, as_json: bool) -> None:
     """List the nodes, with what is used of each."""
     records = control.nodes()
     if as_json:
@@ -73,7 +73,7 @@ def nodes(control: Control, as_json: bool) -> None:
 @click.command()
 @json_option
 @with_cluster
-def leases(control: Control, as_json: bool) -> None:
+def leases(control: ApiClient, as_json: bool) -> None:
     """List the live leases and waiting requests."""
     records = control.leases()
     if as_json:
@@ -103,7 +103,7 @@ def leases(control: Control, as_json: bool) -> None:
 @click.option("--stop", "doomed", metavar="ACTOR", help="First stop the one with this name or id.")
 @json_option
 @with_cluster
-def actors(control: Control, doomed: str | None, as_json: bool) -> None:
+def actors(control: ApiClient, doomed: str | None, as_json: bool) -> None:
     """List the live actors."""
     from leaselet._records import read_actor
 
@@ -123,9 +123,9 @@ def actors(control: Control, doomed: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("name", metavar="ID", shell_complete=completing.anything)
+@click.argument("name", metavar="ID", shell_complete=completion.anything)
 @with_cluster
-def why(control: Control, name: str) -> None:
+def why(control: ApiClient, name: str) -> None:
     """Say why a job or a request waits, or what anything else that has a name is doing."""
     click.echo(control.why(name))
 

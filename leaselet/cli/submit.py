@@ -11,14 +11,14 @@ import click
 from lease_core.model.jobs import EXIT_SIGNAL, EXIT_TIME_LIMIT, Layout
 from lease_core.model.leases import Strategy
 from lease_core.names import printable
-from leaselet.cli import completion as completing
+from leaselet.cli import completion
 from leaselet.cli.common import ExitsAsItsJob, read_numbers, read_pairs, read_selectors, with_cluster
 from leaselet.cli.jobs import exit_code_of
 
 if TYPE_CHECKING:
     from lease_core.blobs.content import Content
     from lease_core.rpc.gen import leaselet_v1_pb2 as pb
-    from leaselet._connection.api_client import Control
+    from leaselet._connection.api_client import ApiClient
 
 _OF_THE_JOB = ("name", "nodes", "ranks", "min_ranks", "layout", "array", "after", "signal")
 # The command's own flags need no `--` before them.
@@ -36,9 +36,9 @@ _OPTIONS = [
     click.option("--layout", type=click.Choice([layout.value for layout in Layout]), help="[default: pack]"),
     click.option("-l", "--label", "--labels", "labels", metavar="KEY=SELECTOR", multiple=True, help="Such as zone=a."),
     click.option("--strategy", type=click.Choice([strategy.value for strategy in Strategy]), help="[default: hybrid]"),
-    click.option("--node", shell_complete=completing.nodes, help="Only this node."),
-    click.option("--prefer-node", shell_complete=completing.nodes, help="This node, if it has room."),
-    click.option("-q", "--queue", shell_complete=completing.queues, help="[default: default]"),
+    click.option("--node", shell_complete=completion.nodes, help="Only this node."),
+    click.option("--prefer-node", shell_complete=completion.nodes, help="This node, if it has room."),
+    click.option("-q", "--queue", shell_complete=completion.queues, help="[default: default]"),
     click.option("--priority", type=int, help="Within the queue, higher goes first. [default: 0]"),
     click.option(
         "--preemptible/--no-preemptible",
@@ -48,7 +48,7 @@ _OPTIONS = [
     click.option("--best-effort", is_flag=True, default=None, help="Use only idle room, and give it up first."),
     click.option(
         "--after",
-        shell_complete=completing.jobs,
+        shell_complete=completion.jobs,
         metavar="JOB",
         multiple=True,
         help="Wait for it to succeed; else this is cancelled.",
@@ -83,7 +83,7 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--pty", is_flag=True, help="Give it a terminal, as for a shell. It is never run again.")
 @click.option("--array", hidden=True)
 @with_cluster
-def run(control: Control, pty: bool, **given: Any) -> None:
+def run(control: ApiClient, pty: bool, **given: Any) -> None:
     """Run a command on the cluster, attached to this terminal.
 
     It exits as the command did: 128 + N for a signal, 124 for a time limit, 125 for Leaselet's own failure.
@@ -108,7 +108,7 @@ def run(control: Control, pty: bool, **given: Any) -> None:
 @_job_options
 @click.option("--array", metavar="RANGES", help="Once for each index, such as 0-99; with %10, ten at a time.")
 @with_cluster
-def submit(control: Control, **given: Any) -> None:
+def submit(control: ApiClient, **given: Any) -> None:
     """Queue a command as a job, and print its id. The job outlives this terminal, its node and the head."""
     record = control.submit_job(_request(control, given))
     click.echo(record.id)
@@ -117,7 +117,7 @@ def submit(control: Control, **given: Any) -> None:
 
 
 def _request(
-    control: Control, given: dict[str, Any], attached: bool = False, terminal: bool = False
+    control: ApiClient, given: dict[str, Any], attached: bool = False, terminal: bool = False
 ) -> pb.SubmitJobRequest:
     from leaselet._connection.blob_upload import Transfers
     from leaselet._specs.job import job_request

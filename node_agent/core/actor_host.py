@@ -29,7 +29,7 @@ class AsClient(Effect, frozen=True):
     message: m.Message
 
 
-class Upload(Effect, frozen=True):
+class UploadActorState(Effect, frozen=True):
     """Sends an actor's saved state to the head. Answered by `on_uploaded`."""
 
     lease_id: str
@@ -55,7 +55,7 @@ class _Batch:
 
 
 @dataclass(slots=True)
-class _Seat:
+class _ActorInstance:
     order: m.Seat
     news: m.SeatNews
     phase: _Phase = _Phase.STARTING
@@ -73,11 +73,11 @@ class _Seat:
     saved: tuple[str, tuple[str, ...]] = ("", ())
 
 
-class Stage:
+class ActorHost:
     def __init__(self, node: str, head: Link) -> None:
         self._node = node
         self._head = head
-        self._seats: dict[str, _Seat] = {}
+        self._seats: dict[str, _ActorInstance] = {}
 
     def news(self) -> tuple[m.SeatNews, ...]:
         """Each seat stays, whatever has become of its lease, until the head has stored how it ended."""
@@ -92,7 +92,7 @@ class Stage:
     def on_seat(self, order: m.Seat) -> list[Effect]:
         if order.lease_id in self._seats:
             return []
-        self._seats[order.lease_id] = _Seat(order, m.SeatNews(order.lease_id))
+        self._seats[order.lease_id] = _ActorInstance(order, m.SeatNews(order.lease_id))
         return [AsClient(seat_link(order.lease_id), m.Claim(order.lease_id, order.env))]
 
     def on_dismiss(self, lease_id: str) -> list[Effect]:
@@ -160,19 +160,19 @@ class Stage:
                 effects.append(AsClient(seat_link(lease_id), m.TakeBack(lease_id)))
         return effects
 
-    def _forward(self, seat: _Seat, batch: _Batch) -> Effect:
+    def _forward(self, seat: _ActorInstance, batch: _Batch) -> Effect:
         count, batch.first = len(batch.calls.numbers), seat.numbered + 1
         seat.numbered += count
         seat.unanswered.update(dict.fromkeys(range(batch.first, batch.first + count), batch))
         lease_id = seat.order.lease_id
         return AsClient(seat_link(lease_id), m.Calls(lease_id, batch.first, count, batch.calls.payload))
 
-    def _call(self, seat: _Seat, method: str, argument: object) -> Effect:
+    def _call(self, seat: _ActorInstance, method: str, argument: object) -> Effect:
         seat.own_call = seat.numbered = seat.numbered + 1
         payload = pickle.dumps((None, [(None, 0, method, argument)]), PROTOCOL)
         return AsClient(seat_link(seat.order.lease_id), m.Calls(seat.order.lease_id, seat.own_call, 1, payload))
 
-    def _on_results(self, seat: _Seat, results: m.Results, now: Instant) -> list[Effect]:
+    def _on_results(self, seat: _ActorInstance, results: m.Results, now: Instant) -> list[Effect]:
         by_link: dict[Link, list[bytes | memoryview]] = {}
         effects: list[Effect] = []
         for number, kind, seconds, blob in read_records(results.payload):
@@ -186,7 +186,7 @@ class Stage:
             *effects,
         ]
 
-    def _on_piece(self, seat: _Seat, results: m.Results) -> list[Effect]:
+    def _on_piece(self, seat: _ActorInstance, results: m.Results) -> list[Effect]:
         payload = results.payload
         if seat.pieces_to is None:
             number, *rest = RECORD.unpack_from(payload)
@@ -196,29 +196,29 @@ class Stage:
         link, seat.pieces_to = seat.pieces_to, None if results.last else seat.pieces_to
         return [Send(link, m.Results(results.lease_id, payload, True, results.last))]
 
-    def _on_own_result(self, seat: _Seat, has_worked: bool, said: list[str], now: Instant) -> list[Effect]:
+    def _on_own_result(self, seat: _ActorInstance, has_worked: bool, said: list[str], now: Instant) -> list[Effect]:
         lease_id = seat.order.lease_id
         if seat.phase is _Phase.SAVING:
             if not has_worked:
                 return self._stay(seat, f"its state cannot be pickled: {said[0]}", now)
             seat.saved = said[0], tuple(said[2:])
-            return [Upload(lease_id, said[0], said[1])]
+            return [UploadActorState(lease_id, said[0], said[1])]
         if has_worked:
             return self._serve(seat, "")
         seat.phase = _Phase.OVER
         return [self._tell(seat, m.SeatNews(lease_id, cause=EndCause.RETURNED, detail=said[0]))]
 
-    def _stay(self, seat: _Seat, why: str, now: Instant) -> list[Effect]:
+    def _stay(self, seat: _ActorInstance, why: str, now: Instant) -> list[Effect]:
         seat.move_at, seat.retry_s = now + seat.retry_s, min(2 * seat.retry_s, _LAST_RETRY_S)
         return self._serve(seat, f"it cannot leave {self._node}, as {why}")
 
-    def _serve(self, seat: _Seat, detail: str) -> list[Effect]:
+    def _serve(self, seat: _ActorInstance, detail: str) -> list[Effect]:
         """A batch that had partly run goes again whole: the worker knows what it has done."""
         seat.phase, batches, seat.held_back = _Phase.SERVING, seat.held_back, []
         again = [self._forward(seat, _Batch(batch.link, batch.calls)) for batch in batches]
         return [self._tell(seat, m.SeatNews(seat.order.lease_id, is_ready=True, detail=detail)), *again]
 
-    def _on_ended(self, seat: _Seat, ended: m.Ended) -> list[Effect]:
+    def _on_ended(self, seat: _ActorInstance, ended: m.Ended) -> list[Effect]:
         seat.phase = _Phase.OVER
         detail = {
             EndCause.KILLED: f"it was killed at its deadline on {self._node}",
@@ -234,6 +234,6 @@ class Stage:
         effects: list[Effect] = [self._tell(seat, m.SeatNews(ended.lease_id, cause=cause, detail=summary))]
         return [Send(link, m.Ended(ended.lease_id, cause, detail, last)) for link, last in started.items()] + effects
 
-    def _tell(self, seat: _Seat, news: m.SeatNews) -> Send:
+    def _tell(self, seat: _ActorInstance, news: m.SeatNews) -> Send:
         seat.news = news
         return Send(self._head, news)

@@ -16,7 +16,7 @@ from local_mgr.effects import FetchInputs, KillCommand, LeaseEnded
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 from node_agent.core.command_variables import variables_for
-from node_agent.core.report_buffer import Spool
+from node_agent.core.report_buffer import ReportBuffer
 
 # For a head that is slow to store the last exit codes of a node that has a deadline.
 _LAST_WORDS_S = 2.0
@@ -75,9 +75,9 @@ class _Run:
     failure: str = ""
 
 
-class Foreman:
+class CommandManager:
     def __init__(self, local: LocalLeaseManager, head: Link, on_ended: Callable[[Lease, EndCause], None]) -> None:
-        self.spool = Spool()
+        self.report_buffer = ReportBuffer()
         self._local = local
         self._head = head
         self._on_ended = on_ended
@@ -87,7 +87,7 @@ class Foreman:
 
     def has_unreported(self, kill_at: Instant | None, now: Instant) -> bool:
         """Whether the node should stay, as it would take exit codes or logs with it."""
-        return bool(self.spool) and (kill_at is None or now < kill_at + _LAST_WORDS_S)
+        return bool(self.report_buffer) and (kill_at is None or now < kill_at + _LAST_WORDS_S)
 
     # From the head
 
@@ -97,7 +97,7 @@ class Foreman:
             return []
         if not admits or self._local.ledger.free.times(order.request.shape.demand) < order.count:
             for lease_id in ids:
-                self.spool.add_exit(m.Exited(lease_id, EndCause.WITHDRAWN))
+                self.report_buffer.add_exit(m.Exited(lease_id, EndCause.WITHDRAWN))
             self._withdraw(order.followers)
             return []
         for rank, lease_id in enumerate(ids, order.first_rank):
@@ -133,7 +133,7 @@ class Foreman:
     def on_requeued(self, lease: Lease) -> None:
         """The head has kept the job, and queues it again on hearing of this."""
         del self._runs[lease.id]
-        self.spool.add_exit(m.Exited(lease.id, EndCause.WITHDRAWN))
+        self.report_buffer.add_exit(m.Exited(lease.id, EndCause.WITHDRAWN))
 
     def drop_all_followers(self) -> None:
         for run in self._runs.values():
@@ -229,7 +229,9 @@ class Foreman:
             cause = EndCause.REVOKED
         self._on_ended(run.lease, EndCause.KILLED if effect.cause is EndCause.KILLED else cause)
         self._drop_followers(run)
-        self.spool.add_exit(m.Exited(run.lease.id, cause, run.code, detail, run.ran_s), is_urgent=not run.is_followed)
+        self.report_buffer.add_exit(
+            m.Exited(run.lease.id, cause, run.code, detail, run.ran_s), is_urgent=not run.is_followed
+        )
         self._attached.pop(run.lease.id, None)
         return [log("lease ended", lease=run.lease.id, cause=cause.value, code=run.code)]
 
@@ -239,7 +241,7 @@ class Foreman:
 
     def _withdraw(self, followers: tuple[m.Follower, ...]) -> None:
         for follower in followers:
-            self.spool.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
+            self.report_buffer.add_exit(m.Exited(m.rank_id(follower.attempt, 0), EndCause.WITHDRAWN))
 
     def _commit(self, runs: list[_Run], commit: m.Commit, now: Instant) -> list[Effect]:
         gpu_ids = list(dict.fromkeys(gpu_id for run in runs for gpu_id in self._local.gpu_ids(run.lease)))

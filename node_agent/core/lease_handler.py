@@ -7,13 +7,13 @@ from lease_core.effects import Effect, Link, Send, log
 from lease_core.errors import ErrorCode
 from lease_core.model.leases import UNGRANTED, EndCause, Instant, LeaseKind, RevokeCause
 from lease_core.model.nodes import NodeSpec
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 from local_mgr.effects import LeaseBounced, LeaseEnded, LeaseGranted
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 
 
-class LeaseCounter:
+class LeaseHandler:
     """Its methods give the local manager's effects as they are; `translate` turns those into replies."""
 
     def __init__(self, spec: NodeSpec, local: LocalLeaseManager, on_ended: Callable[[Lease, EndCause], None]) -> None:
@@ -22,7 +22,7 @@ class LeaseCounter:
         self._on_ended = on_ended
         # The cluster managers that have forwarded each lease here, and still want it.
         self._senders: dict[str, dict[Link, None]] = {}
-        self._returners: dict[str, list[Asker]] = {}
+        self._returners: dict[str, list[ReplyHandle]] = {}
         # The executors that have had workers on each link.
         self._holders: dict[Link, dict[str, None]] = {}
         # Those that wait for their workers to exit.
@@ -86,16 +86,16 @@ class LeaseCounter:
         self._local.renew(lease, now)
         return m.Renewed(lease.request.ttl_s, self._notice_of(lease, now))
 
-    def on_return(self, lease_id: str, asker: Asker | None, now: Instant) -> list[Effect]:
+    def on_return(self, lease_id: str, reply_handle: ReplyHandle | None, now: Instant) -> list[Effect]:
         """An owner on a call stream needs no asker: each lease claimed there gets one Ended."""
         lease = self._local.ledger.get(lease_id)
         if lease is None:
-            return [asker.answer(m.Done())] if asker else []
+            return [reply_handle.answer(m.Done())] if reply_handle else []
         if lease.is_command:
             refusal = m.Refused(ErrorCode.INVALID, f"lease {lease_id} is a job's; cancel the job instead")
-            return [asker.answer(refusal)] if asker else []
-        if asker:
-            self._returners.setdefault(lease_id, []).append(asker)
+            return [reply_handle.answer(refusal)] if reply_handle else []
+        if reply_handle:
+            self._returners.setdefault(lease_id, []).append(reply_handle)
         return self._local.end(lease, EndCause.RETURNED, now)
 
     def on_pause(self, link: Link, message: m.Pause | m.Wake) -> list[Effect]:
@@ -155,7 +155,7 @@ class LeaseCounter:
     def _report_end(self, ended: LeaseEnded) -> list[Effect]:
         lease = ended.lease
         self._on_ended(lease, ended.cause)
-        effects: list[Effect] = [asker.answer(m.Done()) for asker in self._returners.pop(lease.id, ())]
+        effects: list[Effect] = [reply_handle.answer(m.Done()) for reply_handle in self._returners.pop(lease.id, ())]
         senders = self._senders.pop(lease.id)
         if lease.link:
             effects.append(Send(lease.link, m.Ended(lease.id, ended.cause, ended.detail, ended.last_started)))

@@ -7,7 +7,7 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.scheduling.cluster_view import View
+from cluster_mgr.scheduling.cluster_view import ClusterView
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Pace, Send, log
@@ -16,16 +16,16 @@ from lease_core.model.events import REQUEUED
 from lease_core.model.leases import RECALLABLE, EndCause, Instant, RevokeCause
 from lease_core.model.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
 from lease_core.names import some
-from lease_core.request_reply import Asker, AskRelay
+from lease_core.request_reply import ReplyHandle, RequestProxy
 from local_mgr.effects import CancelFetch, FetchInputs, KillCommand, LeaseEnded
 from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
-from node_agent.core.actor_host import AsClient, Stage, is_seat
-from node_agent.core.command_manager import Foreman
-from node_agent.core.lease_handler import LeaseCounter
-from node_agent.core.peer_view import PeerWatch
-from node_agent.core.pull_manager import Evict, Fetched, Fetches
-from node_agent.core.status_reporter import Reporter
+from node_agent.core.actor_host import ActorHost, AsClient, is_seat
+from node_agent.core.command_manager import CommandManager
+from node_agent.core.lease_handler import LeaseHandler
+from node_agent.core.peer_view import PeerView
+from node_agent.core.pull_manager import Evict, Fetched, PullManager
+from node_agent.core.status_reporter import StatusReporter
 
 HEAD: Link = "head"
 # Between this node's two managers. Its cluster manager forwards to it as to any other node.
@@ -54,20 +54,20 @@ class _Drain:
     killed: int = 0
 
 
-class Node:
+class NodeManager:
     def __init__(self, spec: NodeSpec, head_address: str, random: Random) -> None:
         self.spec = spec
         self.local = LocalLeaseManager(spec.total, spec.gpu_ids)
-        self.cluster = ClusterLeaseManager(View(is_heads=False), random)
+        self.cluster = ClusterLeaseManager(ClusterView(is_heads=False), random)
         self._head_address = head_address
-        self._counter = LeaseCounter(spec, self.local, self._count_end)
-        self._foreman = Foreman(self.local, HEAD, self._count_end)
-        self._reporter = Reporter(spec, self.local)
+        self._lease_handler = LeaseHandler(spec, self.local, self._count_end)
+        self._command_manager = CommandManager(self.local, HEAD, self._count_end)
+        self._reporter = StatusReporter(spec, self.local)
         self._own_view = self.cluster.view.add(spec, self._reporter.load, "")
-        self._peers = PeerWatch(spec.name, self.cluster)
-        self.fetches = Fetches(self.cluster.view, spec.name, HEAD, self._peer_addresses)
-        self._stage = Stage(spec.name, HEAD)
-        self._relay = AskRelay()
+        self._peers = PeerView(spec.name, self.cluster)
+        self.pull_manager = PullManager(self.cluster.view, spec.name, HEAD, self._peer_addresses)
+        self._actor_host = ActorHost(spec.name, HEAD)
+        self._relay = RequestProxy()
         # Reports follow the Register at once, so that the head misses no change.
         self._reports_to: Link = ""
         self._has_head = False
@@ -90,7 +90,12 @@ class Node:
 
     @property
     def pace(self) -> Pace:
-        has_work = self.local.ledger or self.cluster.tickets or self._foreman.spool or self._reporter.is_behind
+        has_work = (
+            self.local.ledger
+            or self.cluster.pending_requests
+            or self._command_manager.report_buffer
+            or self._reporter.is_behind
+        )
         return Pace.BUSY if has_work or self.state is NodeState.DRAINING else Pace.QUIET
 
     # Events
@@ -98,11 +103,19 @@ class Node:
     def on_head_dialled(self, now: Instant) -> list[Effect]:
         self._refresh(now)
         self._reports_to = HEAD
-        status, spool = self._reporter.whole(self._mark, self._progress(now), now), self._foreman.spool
-        register = m.Register(
-            m.PROTOCOL, self.spec, status, spool.exits(), self._stage.news(), tuple(sorted(self.fetches.cached))
+        status, report_buffer = (
+            self._reporter.whole(self._mark, self._progress(now), now),
+            self._command_manager.report_buffer,
         )
-        return [Send(HEAD, register), *(Send(HEAD, report) for report in spool.unstored)]
+        register = m.Register(
+            m.PROTOCOL,
+            self.spec,
+            status,
+            report_buffer.exits(),
+            self._actor_host.news(),
+            tuple(sorted(self.pull_manager.cached)),
+        )
+        return [Send(HEAD, register), *(Send(HEAD, report) for report in report_buffer.unstored)]
 
     def on_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         return self._finish(self._handle(link, message, now), now)
@@ -110,25 +123,25 @@ class Node:
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         if link == HEAD:
             self._reports_to, self._has_head, self._contended = "", False, False
-            self.fetches.has_head = False
-        self._stage.on_link_closed(link)
+            self.pull_manager.has_head = False
+        self._actor_host.on_link_closed(link)
         self._reporter.take_settled(link)
         self._peers.on_link_closed(link)
-        effects = self.cluster.on_link_closed(link) + self._counter.on_link_closed(link, now)
-        effects += self._foreman.on_link_closed(link, now) + self.fetches.on_link_closed(link, now)
-        for asker, asked in self._relay.on_link_closed(link):
+        effects = self.cluster.on_link_closed(link) + self._lease_handler.on_link_closed(link, now)
+        effects += self._command_manager.on_link_closed(link, now) + self.pull_manager.on_link_closed(link, now)
+        for reply_handle, asked in self._relay.on_link_closed(link):
             # An order holds without the head, and the next one will hear of it.
-            effects.append(asker.answer(asked.message if isinstance(asked, m.Durably) else self._no_head()))
+            effects.append(reply_handle.answer(asked.message if isinstance(asked, m.Durably) else self._no_head()))
         return self._finish(effects, now)
 
     def on_blob_stored(self, blob_id: str, now: Instant) -> list[Effect]:
-        return self._finish(self.fetches.on_stored(blob_id), now)
+        return self._finish(self.pull_manager.on_stored(blob_id), now)
 
     def on_blob_refused(self, blob_id: str, why: str, now: Instant) -> list[Effect]:
-        return self._finish(self.fetches.on_refused(blob_id, why), now)
+        return self._finish(self.pull_manager.on_refused(blob_id, why), now)
 
     def on_download_failed(self, blob_id: str, now: Instant) -> list[Effect]:
-        return self._finish(self.fetches.on_download_failed(blob_id, now), now)
+        return self._finish(self.pull_manager.on_download_failed(blob_id, now), now)
 
     def on_blob_needed(
         self, worker: str, lease_id: str, blob_id: str, is_the_callers: bool, now: Instant
@@ -138,11 +151,11 @@ class Node:
         callers = (
             []
             if lease is None or not is_the_callers
-            else self._stage.callers(lease_id)
+            else self._actor_host.callers(lease_id)
             if is_seat(lease.link)
             else [lease.link]
         )
-        return self._finish(self.fetches.need(_WORKER + worker, [blob_id], callers, now), now)
+        return self._finish(self.pull_manager.need(_WORKER + worker, [blob_id], callers, now), now)
 
     def on_blocked(self, lease_id: str, is_blocked: bool, now: Instant) -> list[Effect]:
         if lease := self.local.ledger.get(lease_id):
@@ -151,10 +164,10 @@ class Node:
 
     def on_seat_message(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         """From an actor's worker."""
-        return self._finish(self._stage.on_message(link, message, now), now)
+        return self._finish(self._actor_host.on_message(link, message, now), now)
 
     def on_uploaded(self, lease_id: str, failure: str, now: Instant) -> list[Effect]:
-        return self._stage.on_uploaded(lease_id, failure, now)
+        return self._actor_host.on_uploaded(lease_id, failure, now)
 
     def inputs_in_use(self) -> set[str]:
         return {blob_id for lease in self.local.ledger for blob_id in lease.request.inputs}
@@ -168,24 +181,24 @@ class Node:
     def on_worker_exited(
         self, worker: str, detail: str, last_started: int, cause: EndCause, now: Instant
     ) -> list[Effect]:
-        self.fetches.cancel(_WORKER + worker)
+        self.pull_manager.cancel(_WORKER + worker)
         effects = self._finish(self.local.on_worker_exited(worker, detail, last_started, cause), now)
-        return effects + self._counter.answer_retires()
+        return effects + self._lease_handler.answer_retires()
 
     def on_ports_found(self, attempt: str, ports: tuple[int, ...], now: Instant) -> list[Effect]:
-        return self._foreman.on_ports_found(attempt, ports)
+        return self._command_manager.on_ports_found(attempt, ports)
 
     def on_probed(self, lease_id: str, is_ready: bool, now: Instant) -> list[Effect]:
-        self._foreman.on_probed(lease_id, is_ready)
+        self._command_manager.on_probed(lease_id, is_ready)
         return []
 
     def on_command_output(self, lease_id: str, stderr: bool, payload: bytes) -> None:
-        self._foreman.spool.add_output(lease_id, stderr, payload)
+        self._command_manager.report_buffer.add_output(lease_id, stderr, payload)
 
     def on_command_exited(
         self, lease_id: str, code: int | None, cause: EndCause, detail: str, now: Instant
     ) -> list[Effect]:
-        return self._finish(self._foreman.on_exited(lease_id, code, cause, detail, now), now)
+        return self._finish(self._command_manager.on_exited(lease_id, code, cause, detail, now), now)
 
     def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
         return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
@@ -193,14 +206,14 @@ class Node:
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
         self.cluster.on_time(now)
-        effects = self._finish(self._foreman.advance(now), now)
+        effects = self._finish(self._command_manager.advance(now), now)
         effects += self._finish(self.local.on_time(now), now)
-        effects += self._finish(self._stage.advance(self._has_head, now) + self.fetches.advance(now), now)
+        effects += self._finish(self._actor_host.advance(self._has_head, now) + self.pull_manager.advance(now), now)
         if self.local.waking and self.state is NodeState.ALIVE:
             effects += [Send(lease.link, m.Woken(lease.id)) for lease in self.local.wake()]
         if self._reports_to:
-            effects += self._foreman.tell_head(now)
-        if self._reports_to and (report := self._foreman.spool.take_report(now)):
+            effects += self._command_manager.tell_head(now)
+        if self._reports_to and (report := self._command_manager.report_buffer.take_report(now)):
             effects.append(Send(HEAD, report))
             if report.exited:
                 self._reporter.owe(HEAD)
@@ -237,7 +250,7 @@ class Node:
             is_due_sooner = lease.revoked_for is RevokeCause.RECLAIM and not _is_sooner(drain.kill_at, lease.kill_at)
             if not lease.ending and not is_due_sooner and (lease.revoked_for, lease.kill_at) != (cause, drain.kill_at):
                 drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
-                effects += self._counter.revoke(lease, cause, drain.kill_at, now)
+                effects += self._lease_handler.revoke(lease, cause, drain.kill_at, now)
         fields = {"reason": order.reason.value, "deadline_s": order.deadline_s, "message": order.message}
         return [log("drain accepted", **fields, requeued=drain.requeued, revoked=drain.revoked), *effects]
 
@@ -246,12 +259,12 @@ class Node:
         # sender, be it this node's cluster manager, has kept the request and its reply handle, and
         # calls `queue_and_schedule_lease` on getting it back.
         ungranted, effects = self.local.cancel_leases_without_reply(lambda _: True)
-        self._foreman.drop_all_followers()
+        self._command_manager.drop_all_followers()
         for lease in ungranted:
             if lease.is_command:
-                self._foreman.on_requeued(lease)
+                self._command_manager.on_requeued(lease)
             else:
-                effects += self._counter.hand_back(lease)
+                effects += self._lease_handler.hand_back(lease)
             self._reporter.on_ended(lease, REQUEUED)
             effects.append(log("lease requeued", lease=lease.id))
         return len(ungranted), effects
@@ -268,31 +281,33 @@ class Node:
             # A notice cannot be unsaid, but there is no more reason to kill.
             is_the_drains = lease.revoked_for is not RevokeCause.RECLAIM and lease.kill_at is not None
             if lease.revoked_for and is_the_drains and not lease.ending:
-                effects += self._counter.revoke(lease, lease.revoked_for, None, now)
+                effects += self._lease_handler.revoke(lease, lease.revoked_for, None, now)
         return effects
 
-    def _on_order(self, asker: Asker, order: m.Drain | m.Cordon | m.Uncordon, now: Instant) -> list[Effect]:
+    def _on_order(
+        self, reply_handle: ReplyHandle, order: m.Drain | m.Cordon | m.Uncordon, now: Instant
+    ) -> list[Effect]:
         old_mark = self._mark
         if isinstance(order, m.Drain):
             if order.reason is DrainReason.IDLE and self.local.ledger:
                 held = (f"{lease.id} (client {lease.request.account.owner})" for lease in self.local.ledger)
                 return [
-                    asker.answer(
+                    reply_handle.answer(
                         m.Refused(ErrorCode.DRAIN_REFUSED, f"{self.spec.name} is not idle: it holds {some(held)}")
                     )
                 ]
             effects = self._accept_drain(order, now)
         elif self._has_left:
-            return [asker.answer(m.Refused(ErrorCode.UNAVAILABLE, f"{self.spec.name} has left the cluster"))]
+            return [reply_handle.answer(m.Refused(ErrorCode.UNAVAILABLE, f"{self.spec.name} has left the cluster"))]
         else:
             effects = self._cordon(order.until_exit) if isinstance(order, m.Cordon) else self._uncordon(now)
         effects = self._finish(effects, now)
         # The head must know before whoever gets the answer can ask it anything.
         effects += self._report_now(now)
         answer = m.NodeList((NodeInfo(self.spec, self._reporter.load, self._progress(now)),))
-        if self._mark is not old_mark and self._has_head and asker.link != HEAD:
-            return [*effects, self._relay.pass_on(asker, m.Durably(answer), HEAD)]
-        return [*effects, asker.answer(answer)]
+        if self._mark is not old_mark and self._has_head and reply_handle.link != HEAD:
+            return [*effects, self._relay.pass_on(reply_handle, m.Durably(answer), HEAD)]
+        return [*effects, reply_handle.answer(answer)]
 
     def _count_end(self, lease: Lease, cause: EndCause) -> None:
         self._reporter.on_ended(lease, cause.value)
@@ -310,11 +325,11 @@ class Node:
     def _handle(self, link: Link, message: m.Message, now: Instant) -> list[Effect]:
         match message:
             case m.ActorCalls():
-                return self._stage.on_calls(link, message)
+                return self._actor_host.on_calls(link, message)
             case m.Pause() | m.Wake():
-                return self._counter.on_pause(link, message)
+                return self._lease_handler.on_pause(link, message)
             case m.Lacking():
-                return self.fetches.on_lacking(link, message.blob_id, now)
+                return self.pull_manager.on_lacking(link, message.blob_id, now)
             case m.Request(request=request):
                 homed = m.Request(replace(request, home=self.spec.name), message.age_s)
                 return self.cluster.on_request(link, homed, now, self._held_here(request.id))
@@ -322,25 +337,25 @@ class Node:
                 self._reporter.owe(link).append(message.request.id)
                 admits = self._own_view.link and self.state is NodeState.ALIVE and (link == HEAD or not self._contended)
                 may_run = self._has_head or not message.request.shape.fenced
-                return self._counter.on_forward(link, message, bool(admits) and may_run, now)
+                return self._lease_handler.on_forward(link, message, bool(admits) and may_run, now)
             case m.Granted() | m.Failed():
                 return self.cluster.on_reply(link, message)
             case m.Claim():
-                return self._counter.on_claim(link, message, now)
+                return self._lease_handler.on_claim(link, message, now)
             case m.Attach():
-                return self._foreman.on_attach(link, message.lease_id, now)
+                return self._command_manager.on_attach(link, message.lease_id, now)
             case m.Return():
-                return self._counter.on_return(message.lease_id, None, now)
+                return self._lease_handler.on_return(message.lease_id, None, now)
             case m.Rejected():
                 self.cluster.on_rejected(link, message.lease_id)
             case m.Cancel():
                 return self.cluster.on_cancel(link, message, self._held_here(message.lease_id))
             case m.Withdraw():
-                return self._counter.on_withdraw(link, message, now)
+                return self._lease_handler.on_withdraw(link, message, now)
             case m.Retire():
-                return self._counter.on_retire(link, message.holder)
+                return self._lease_handler.on_retire(link, message.holder)
             case m.Ask():
-                return self._on_ask(Asker(link, message.number), message.message, now)
+                return self._on_ask(ReplyHandle(link, message.number), message.message, now)
             case m.Status():
                 self._peers.on_status(link, message)
             case m.Hello():
@@ -356,21 +371,21 @@ class Node:
         match message:
             case m.Launch():
                 self._reporter.on_launch(message.lease_ids())
-                return self._foreman.on_launch(message, self._has_head and self.state is NodeState.ALIVE, now)
+                return self._command_manager.on_launch(message, self._has_head and self.state is NodeState.ALIVE, now)
             case m.Seat():
-                return self._stage.on_seat(message)
+                return self._actor_host.on_seat(message)
             case m.Dismiss():
-                return self._stage.on_dismiss(message.lease_id)
+                return self._actor_host.on_dismiss(message.lease_id)
             case m.Located():
-                return self.fetches.on_located(message, now)
+                return self.pull_manager.on_located(message, now)
             case m.Forget():
                 return [Evict(message.blob_id)]
             case m.Commit():
-                return self._foreman.on_commit(message, now)
+                return self._command_manager.on_commit(message, now)
             case m.Stop():
-                return self._foreman.on_stop(message, now)
+                return self._command_manager.on_stop(message, now)
             case m.Stored():
-                self._foreman.spool.on_stored(message.number)
+                self._command_manager.report_buffer.on_stored(message.number)
             case m.Rules():
                 self.cluster.set_rules(message)
             case m.Peers():
@@ -386,9 +401,9 @@ class Node:
                 return [asked[0].answer(message.message)]
             case m.Recall() if lease := self.local.granted(message.lease_id):
                 if message.deadline_s is not None and _is_sooner(now + message.deadline_s, lease.kill_at):
-                    return self._counter.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
+                    return self._lease_handler.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
                 if not lease.revoked_for and lease.request.kind in RECALLABLE and not lease.is_paused:
-                    return self._counter.revoke(lease, RevokeCause.RECALL, None, now)
+                    return self._lease_handler.revoke(lease, RevokeCause.RECALL, None, now)
             case m.Recall() if message.deadline_s is not None:
                 return self.local.hasten_exit(message.lease_id, now + message.deadline_s)
             case m.Registered():
@@ -397,7 +412,7 @@ class Node:
         return []
 
     def _on_registered(self, message: m.Registered, now: Instant) -> list[Effect]:
-        self._has_head = self.fetches.has_head = True
+        self._has_head = self.pull_manager.has_head = True
         self.cluster.set_head(HEAD)
         # Not before: the head may have a mark for this name.
         self.cluster.view.set_link(self._own_view, _SELF)
@@ -411,23 +426,23 @@ class Node:
         effects = self._uncordon(now)
         return effects + self._cordon() if message.mark is Mark.CORDON else effects
 
-    def _on_ask(self, asker: Asker, message: m.Message, now: Instant) -> list[Effect]:
-        is_from_head = asker.link == HEAD
+    def _on_ask(self, reply_handle: ReplyHandle, message: m.Message, now: Instant) -> list[Effect]:
+        is_from_head = reply_handle.link == HEAD
         match message:
             case m.Drain() | m.Cordon() | m.Uncordon() if message.node in ("", self.spec.name):
-                return self._on_order(asker, message, now)
-            case m.Renew() if is_from_head or self._counter.knows(message.lease_id):
-                return [asker.answer(self._counter.on_renew(message.lease_id, now))]
-            case m.Return() if is_from_head or self._counter.knows(message.lease_id):
-                return self._counter.on_return(message.lease_id, asker, now)
+                return self._on_order(reply_handle, message, now)
+            case m.Renew() if is_from_head or self._lease_handler.knows(message.lease_id):
+                return [reply_handle.answer(self._lease_handler.on_renew(message.lease_id, now))]
+            case m.Return() if is_from_head or self._lease_handler.knows(message.lease_id):
+                return self._lease_handler.on_return(message.lease_id, reply_handle, now)
             case m.Hello():
-                return [asker.answer(m.Welcome(self._head_address, "", ()))]
+                return [reply_handle.answer(m.Welcome(self._head_address, "", ()))]
             case m.Cancel():
-                return [*self._handle(asker.link, message, now), asker.answer(m.Done())]
+                return [*self._handle(reply_handle.link, message, now), reply_handle.answer(m.Done())]
             case _ if self._has_head and not is_from_head:
-                return [self._relay.pass_on(asker, message, HEAD)]
+                return [self._relay.pass_on(reply_handle, message, HEAD)]
             case _:
-                return [asker.answer(self._no_head())]
+                return [reply_handle.answer(self._no_head())]
 
     def _finish(self, effects: list[Effect], now: Instant) -> list[Effect]:
         """Delivers what the two managers say to each other, and leaves what is for the shell."""
@@ -449,19 +464,19 @@ class Node:
         """Carries out what one of the node's parts asks of another. None if it is for the shell."""
         match effect:
             case Send() if is_seat(effect.link):
-                return self._stage.on_message(effect.link, effect.message, now)
+                return self._actor_host.on_message(effect.link, effect.message, now)
             case AsClient(message=m.Claim() | m.Return()):
                 return self._handle(effect.link, effect.message, now)
             case FetchInputs():
-                return self.fetches.need(effect.lease_id, effect.inputs, (), now)
+                return self.pull_manager.need(effect.lease_id, effect.inputs, (), now)
             case CancelFetch():
-                self.fetches.cancel(effect.lease_id)
+                self.pull_manager.cancel(effect.lease_id)
                 return []
             case Fetched() if not effect.waiter.startswith(_WORKER):
                 if (lease := self.local.ledger.get(effect.waiter)) and lease.is_command:
-                    return self._foreman.on_fetched(lease.id, effect.failure, now)
+                    return self._command_manager.on_fetched(lease.id, effect.failure, now)
                 if effect.failure:
-                    return self._counter.on_fetch_failed(effect.waiter, effect.failure)
+                    return self._lease_handler.on_fetch_failed(effect.waiter, effect.failure)
                 return self.local.on_inputs_fetched(effect.waiter, now)
         return None
 
@@ -470,11 +485,13 @@ class Node:
 
     def _translate(self, effect: Effect) -> list[Effect]:
         if isinstance(effect, KillCommand) or (isinstance(effect, LeaseEnded) and effect.lease.is_command):
-            return self._foreman.translate(effect)
-        return self._counter.translate(effect)
+            return self._command_manager.translate(effect)
+        return self._lease_handler.translate(effect)
 
     def _refresh(self, now: Instant) -> None:
-        self._has_unreported = self._drain is not None and self._foreman.has_unreported(self._drain.kill_at, now)
+        self._has_unreported = self._drain is not None and self._command_manager.has_unreported(
+            self._drain.kill_at, now
+        )
         load = self._reporter.refresh(self.state, self._contended)
         self.cluster.on_load(self._own_view, load, self._reporter.take_settled(_SELF))
 
@@ -488,7 +505,7 @@ class Node:
         return self._report(now)
 
     def _held_here(self, lease_id: str) -> Link:
-        return _SELF if self._counter.knows(lease_id) else ""
+        return _SELF if self._lease_handler.knows(lease_id) else ""
 
     def _no_head(self) -> m.Refused:
         return m.Refused(ErrorCode.UNAVAILABLE, f"node {self.spec.name} cannot reach the head at {self._head_address}")

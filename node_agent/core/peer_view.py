@@ -15,7 +15,7 @@ def peer_address(link: Link) -> str:
     return link.removeprefix(_PREFIX) if link.startswith(_PREFIX) else ""
 
 
-class PeerWatch:
+class PeerView:
     def __init__(self, own_name: str, manager: ClusterLeaseManager) -> None:
         self._own_name = own_name
         self._manager = manager

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from cluster_mgr.scheduling.cluster_view import View
+from cluster_mgr.scheduling.cluster_view import ClusterView
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
 from lease_core.errors import ErrorCode
@@ -45,14 +45,14 @@ class _Fetch:
     resume_at: Instant | None = None
 
 
-class Fetches:
-    def __init__(self, view: View, name: str, head: Link, peers: Callable[[], Iterable[str]]) -> None:
+class PullManager:
+    def __init__(self, view: ClusterView, name: str, head: Link, peers: Callable[[], Iterable[str]]) -> None:
         self.has_head = False
         self._view = view
         self._name = name
         self._head = head
         self._peers = peers
-        self._fetches: dict[str, _Fetch] = {}
+        self._pull_manager: dict[str, _Fetch] = {}
         self._awaited: dict[str, set[str]] = {}
         self._unreported: dict[str, bool] = {}
 
@@ -61,7 +61,7 @@ class Fetches:
         return self._view.nodes[self._name].blobs
 
     def awaited(self) -> set[str]:
-        return set(self._fetches)
+        return set(self._pull_manager)
 
     def need(self, waiter: str, blob_ids: Iterable[str], callers: Iterable[Link], now: Instant) -> list[Effect]:
         """Answered by one Fetched, unless it is cancelled."""
@@ -71,8 +71,8 @@ class Fetches:
             return [Fetched(waiter)]
         effects: list[Effect] = []
         for blob_id in sorted(missing):
-            is_new = blob_id not in self._fetches
-            fetch = self._fetches.setdefault(blob_id, _Fetch())
+            is_new = blob_id not in self._pull_manager
+            fetch = self._pull_manager.setdefault(blob_id, _Fetch())
             fetch.waiters[waiter] = None
             fetch.callers |= {link: None for link in callers if link not in fetch.asked}
             effects += self._begin(blob_id, fetch, now) if is_new else []
@@ -81,21 +81,21 @@ class Fetches:
     def cancel(self, waiter: str) -> None:
         """A transfer that is under way goes on, as the next waiter is rarely far behind."""
         for blob_id in self._awaited.pop(waiter, ()):
-            self._fetches[blob_id].waiters.pop(waiter)
+            self._pull_manager[blob_id].waiters.pop(waiter)
 
     def on_located(self, located: m.Located, now: Instant) -> list[Effect]:
-        fetch = self._fetches.get(located.blob_id)
+        fetch = self._pull_manager.get(located.blob_id)
         if fetch is None or not fetch.is_locating:
             return []
         fetch.sources, fetch.may_exist = [*located.addresses, *[FROM_HEAD] * located.is_kept], located.is_kept
         return self._try_next(located.blob_id, fetch, now)
 
     def on_download_failed(self, blob_id: str, now: Instant) -> list[Effect]:
-        fetch = self._fetches.get(blob_id)
+        fetch = self._pull_manager.get(blob_id)
         return self._try_next(blob_id, fetch, now) if fetch else []
 
     def on_lacking(self, link: Link, blob_id: str, now: Instant) -> list[Effect]:
-        fetch = self._fetches.get(blob_id)
+        fetch = self._pull_manager.get(blob_id)
         if fetch is None or link not in fetch.asked:
             return []
         del fetch.asked[link]
@@ -103,7 +103,7 @@ class Fetches:
 
     def on_link_closed(self, link: Link, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
-        for blob_id, fetch in list(self._fetches.items()):
+        for blob_id, fetch in list(self._pull_manager.items()):
             fetch.callers.pop(link, None)
             effects += self.on_lacking(link, blob_id, now)
         return effects
@@ -112,7 +112,7 @@ class Fetches:
         self._view.set_copies(self._view.nodes[self._name], [blob_id], ())
         self._unreported[blob_id] = True
         effects: list[Effect] = []
-        for waiter in self._fetches.pop(blob_id, _Fetch()).waiters:
+        for waiter in self._pull_manager.pop(blob_id, _Fetch()).waiters:
             self._awaited[waiter].remove(blob_id)
             if not self._awaited[waiter]:
                 del self._awaited[waiter]
@@ -128,7 +128,7 @@ class Fetches:
 
     def advance(self, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
-        for blob_id, fetch in list(self._fetches.items()):
+        for blob_id, fetch in list(self._pull_manager.items()):
             if fetch.resume_at is not None and now >= fetch.resume_at:
                 effects += (self._try_next if fetch.is_locating else self._begin)(blob_id, fetch, now)
         if self._unreported:
@@ -150,7 +150,7 @@ class Fetches:
     def _try_next(self, blob_id: str, fetch: _Fetch, now: Instant) -> list[Effect]:
         fetch.is_locating, fetch.resume_at = False, None
         if not fetch.waiters:
-            del self._fetches[blob_id]
+            del self._pull_manager[blob_id]
             return []
         if fetch.sources:
             return [Download(blob_id, fetch.sources.pop(0))]
@@ -164,8 +164,8 @@ class Fetches:
         return []
 
     def _fail(self, blob_id: str, failure: m.Refused) -> list[Effect]:
-        waiters = list(self._fetches.get(blob_id, _Fetch()).waiters)
+        waiters = list(self._pull_manager.get(blob_id, _Fetch()).waiters)
         for waiter in waiters:
             self.cancel(waiter)
-        self._fetches.pop(blob_id, None)
+        self._pull_manager.pop(blob_id, None)
         return [Fetched(waiter, failure) for waiter in waiters]

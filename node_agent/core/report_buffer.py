@@ -17,11 +17,11 @@ _PIECE_BYTES = 64 * limits.KIB
 class _Backlog:
     # Each with its offset, and whether it is from stderr.
     pieces: deque[tuple[int, bool, bytearray]] = field(default_factory=deque)
-    printed_bytes: int = 0
+    output_capture_bytes: int = 0
     exited: Exited | None = None
 
 
-class Spool:
+class ReportBuffer:
     """A command is never held up: past a log's bound, its oldest output goes, as it would at the head."""
 
     def __init__(self) -> None:
@@ -45,9 +45,11 @@ class Spool:
         if pieces and pieces[-1][1] == stderr and len(pieces[-1][2]) < _PIECE_BYTES:
             pieces[-1][2].extend(payload)
         else:
-            pieces.append((backlog.printed_bytes, stderr, bytearray(payload)))
-        backlog.printed_bytes += len(payload)
-        while len(pieces) > 1 and backlog.printed_bytes - pieces[0][0] + 100 * len(pieces) > limits.MAX_LOG_BYTES:
+            pieces.append((backlog.output_capture_bytes, stderr, bytearray(payload)))
+        backlog.output_capture_bytes += len(payload)
+        while (
+            len(pieces) > 1 and backlog.output_capture_bytes - pieces[0][0] + 100 * len(pieces) > limits.MAX_LOG_BYTES
+        ):
             pieces.popleft()
 
     def add_exit(self, exited: Exited, is_urgent: bool = True) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lease_core import limits
 from lease_core.effects import Effect, Link, Send
 from lease_core.messages import Status
-from lease_core.model.events import Ending
+from lease_core.model.events import LeaseEndRecord
 from lease_core.model.leases import Instant, LeaseInfo
 from lease_core.model.nodes import DrainProgress, Mark, NodeLoad, NodeSpec, NodeState
 from local_mgr.lease import Lease
@@ -17,7 +17,7 @@ from local_mgr.manager import LocalLeaseManager
 _LAZY_S = 0.05
 
 
-class Reporter:
+class StatusReporter:
     def __init__(self, spec: NodeSpec, local: LocalLeaseManager) -> None:
         self._spec = spec
         self._local = local
@@ -131,10 +131,10 @@ class Reporter:
         )
 
 
-def _ending(lease: Lease, outcome: str, at: Instant, now: Instant) -> Ending:
+def _ending(lease: Lease, outcome: str, at: Instant, now: Instant) -> LeaseEndRecord:
     request, granted_at = lease.request, lease.since if lease.was_granted else at
     ages_s = now - granted_at, _since(lease.revoked_at, now), now - at
-    return Ending(request.id, request.kind, request.account, request.shape.demand, outcome, *ages_s)
+    return LeaseEndRecord(request.id, request.kind, request.account, request.shape.demand, outcome, *ages_s)
 
 
 def _since(at: Instant | None, now: Instant) -> float | None:

@@ -4,12 +4,12 @@ import os
 
 import psutil
 
-from lease_core.model.resources import UNIT, Room, default_slots
-from lease_core.process_config import AgentLaunch
+from lease_core.model.resources import UNIT, NodeResources, default_slots
+from lease_core.process_config import AgentConfig
 from node_agent.detect import cgroups, gpus
 
 
-def totals(launch: AgentLaunch) -> tuple[Room, tuple[str, ...]]:
+def totals(launch: AgentConfig) -> tuple[NodeResources, tuple[str, ...]]:
     """With the GPUs' ids."""
     cpus = _cpus() if launch.cpus is None else launch.cpus
     if launch.private:
@@ -18,7 +18,7 @@ def totals(launch: AgentLaunch) -> tuple[Room, tuple[str, ...]]:
     memory = _memory_bytes() if launch.memory is None else launch.memory
     slots = default_slots(cpus) if launch.slots is None else launch.slots
     gpu_ids = gpus.detect(launch.gpus)
-    return Room(cpus, (UNIT,) * len(gpu_ids), memory, slots, tuple(sorted(launch.resources.items()))), gpu_ids
+    return NodeResources(cpus, (UNIT,) * len(gpu_ids), memory, slots, tuple(sorted(launch.resources.items()))), gpu_ids
 
 
 def _cpus() -> int:

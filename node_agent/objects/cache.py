@@ -12,14 +12,14 @@ from typing import Any
 import grpc
 
 from lease_core import limits
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.effects import Effect
 from lease_core.errors import LimitExceeded
 from lease_core.rpc.gen.leaselet_internal_pb2 import BlobPiece
 from lease_core.rpc.gen.leaselet_internal_pb2_grpc import BlobsStub
-from lease_core.server.blob_store import BlobFolder, read_pieces, remove_soon
-from node_agent.core.actor_host import Upload
-from node_agent.core.node_manager import Node
+from lease_core.server.blob_store import DiskBlobStore, read_pieces, remove_soon
+from node_agent.core.actor_host import UploadActorState
+from node_agent.core.node_manager import NodeManager
 from node_agent.core.pull_manager import Download
 
 _AGAIN_S = 0.2
@@ -31,12 +31,14 @@ class Cache:
         self,
         root: Path,
         limit_bytes: int | None,
-        node: Node,
-        security: Security,
+        node: NodeManager,
+        security: ChannelCredentials,
         head: Callable[[], str],
         apply: Callable[[Iterable[Effect]], None],
     ) -> None:
-        self.folder = BlobFolder(root / "blobs", limit_bytes, f"the blob cache of {node.spec.name}", is_durable=False)
+        self.folder = DiskBlobStore(
+            root / "blobs", limit_bytes, f"the blob cache of {node.spec.name}", is_durable=False
+        )
         self.folder.on_stored = self._on_stored
         self.folder.on_refused = lambda blob_id, why: apply(node.on_blob_refused(blob_id, why, time.monotonic()))
         self.folder.make_room = self._make_room
@@ -65,7 +67,7 @@ class Cache:
     def download(self, order: Download) -> None:
         self._spawn(self._download(order))
 
-    def upload(self, order: Upload) -> None:
+    def upload(self, order: UploadActorState) -> None:
         self._spawn(self._upload(order))
 
     def evict(self, blob_id: str) -> None:
@@ -73,12 +75,12 @@ class Cache:
         self._unopened.pop(blob_id, None)
         if blob_id in self.folder.sizes:
             self.folder.delete(blob_id)
-            self._node.fetches.on_evicted(blob_id)
+            self._node.pull_manager.on_evicted(blob_id)
 
     async def sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_EVERY_S)
-            self._passing &= self.folder.sizes.keys() | self._node.fetches.awaited()
+            self._passing &= self.folder.sizes.keys() | self._node.pull_manager.awaited()
             for used_at, blob_id in self._unused(self._passing & self.folder.sizes.keys()):
                 if time.time() - used_at > limits.ARGUMENT_IDLE_S:
                     self.evict(blob_id)
@@ -126,7 +128,7 @@ class Cache:
                 self._security.try_otherwise(order.address or self._head(), error.details())
             self._apply(self._node.on_download_failed(order.blob_id, time.monotonic()))
 
-    async def _upload(self, order: Upload) -> None:
+    async def _upload(self, order: UploadActorState) -> None:
         """Waits out a head that is down, for as long as the actor lives."""
         failure = ""
         while self._node.local.granted(order.lease_id):

@@ -10,12 +10,12 @@ import structlog
 
 from lease_core.messages import Calls, Message, Output, Results, TakenBack
 from lease_core.model.leases import Instant
-from lease_core.server.send_queue import Outbox
+from lease_core.server.send_queue import SendQueue
 from node_agent.runtime.crash_report import CrashReport
-from node_agent.runtime.output_capture import Printed
+from node_agent.runtime.output_capture import OutputCapture
 from node_agent.runtime.worker_socket import FramedSocket
 from node_agent.worker import frames
-from node_agent.worker.shared_page import Page
+from node_agent.worker.shared_page import SharedPage
 
 # More calls than one lease will ever run.
 _CALLS_PER_LEASE = 1 << 40
@@ -31,7 +31,7 @@ class _Tenancy:
     lease_id: str
     # As in its binding.
     base: int
-    outbox: Outbox
+    send_queue: SendQueue
     bind: Callable[[int], frames.Binding]
     is_bound: bool = False
     relayed: int = 0
@@ -44,11 +44,11 @@ class _Tenancy:
     is_fenced: bool = False
 
 
-class Relay:
+class CallRelay:
     def __init__(
         self,
         data: socket.socket,
-        page: Page,
+        page: SharedPage,
         stdout: int,
         stderr: int,
         records: int,
@@ -60,7 +60,7 @@ class Relay:
         self._on_halted = on_halted
         self._page = page
         self._socket = FramedSocket(data, self._on_frame)
-        self._printed = Printed(stdout, stderr, self._on_output, records=records)
+        self._output_capture = OutputCapture(stdout, stderr, self._on_output, records=records)
         self.crash_report = CrashReport()
         self.on_next_result: Callable[[], None] | None = None
         self._tenancy: _Tenancy | None = None
@@ -73,13 +73,13 @@ class Relay:
     def lease_id(self) -> str:
         return self._tenancy.lease_id if self._tenancy else ""
 
-    def serves(self, outbox: Outbox | None) -> bool:
-        return self._tenancy is not None and self._tenancy.outbox is outbox
+    def serves(self, send_queue: SendQueue | None) -> bool:
+        return self._tenancy is not None and self._tenancy.send_queue is send_queue
 
-    def attach(self, lease_id: str, outbox: Outbox, bind: Callable[[int], frames.Binding]) -> None:
+    def attach(self, lease_id: str, send_queue: SendQueue, bind: Callable[[int], frames.Binding]) -> None:
         """`bind` is given the base, at the first call."""
         self._leases += 1
-        self._tenancy = _Tenancy(lease_id, self._leases * _CALLS_PER_LEASE, outbox, bind)
+        self._tenancy = _Tenancy(lease_id, self._leases * _CALLS_PER_LEASE, send_queue, bind)
         self._page.set_notice(False, None)
 
     def warn(self, is_revoked: bool, kill_at: Instant | None) -> None:
@@ -129,7 +129,7 @@ class Relay:
         """For a worker that is gone: sends what it left, and gives the number of the last call that it started."""
         self._socket.close()
         self._collect()
-        self._printed.close()
+        self._output_capture.close()
         started = self._page.started - self._tenancy.base if self._tenancy else 0
         self._is_closed = True
         if self._collector:
@@ -168,7 +168,7 @@ class Relay:
             self._on_ready()
         elif tenancy := self._tenancy:
             is_piece = kind == frames.PIECE
-            self._printed.catch_up()
+            self._output_capture.catch_up()
             self._send(Results(tenancy.lease_id, payload, is_piece, is_piece and count > 0))
             if self.on_next_result:
                 self._loop.call_soon(self.on_next_result)
@@ -202,15 +202,15 @@ class Relay:
                     "a worker printed as it started", text=message.payload.decode(errors="replace")
                 )
             return
-        outbox = self._tenancy.outbox
-        outbox.put(message)
-        if outbox.is_full and not self._is_paused:
+        send_queue = self._tenancy.send_queue
+        send_queue.put(message)
+        if send_queue.is_full and not self._is_paused:
             self._is_paused = True
             self._socket.pause()
-            self._printed.pause()
-            outbox.when_room(self._resume)
+            self._output_capture.pause()
+            send_queue.when_room(self._resume)
 
     def _resume(self) -> None:
         self._is_paused = False
         self._socket.resume()
-        self._printed.resume()
+        self._output_capture.resume()

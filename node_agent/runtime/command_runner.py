@@ -17,17 +17,17 @@ from urllib.parse import quote
 from lease_core import libc, limits
 from lease_core import messages as m
 from lease_core.effects import Effect
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
 from lease_core.model.leases import EndCause
-from lease_core.server.send_queue import Outbox
+from lease_core.server.send_queue import SendQueue
 from node_agent.core.command_manager import RunCommand
-from node_agent.core.node_manager import Node
+from node_agent.core.node_manager import NodeManager
 from node_agent.objects.cache import Cache
-from node_agent.runtime import readiness_probe as probing
-from node_agent.runtime.command_stdio import Streams
-from node_agent.runtime.forkserver_client import Spawner, Tree
-from node_agent.runtime.limit_enforcer import Warden
+from node_agent.runtime import readiness_probe
+from node_agent.runtime.command_stdio import CommandStdio
+from node_agent.runtime.forkserver_client import ForkserverClient, ProcessTree
+from node_agent.runtime.limit_enforcer import LimitEnforcer
 from node_agent.runtime.worker_runner import thread_limits
 from node_agent.worker import frames
 from node_agent.worker.frames import describe
@@ -43,7 +43,7 @@ _OF_THE_LEASE = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "PORT")
 
 @dataclass(slots=True, eq=False)
 class _Shim:
-    tree: Tree
+    tree: ProcessTree
     orders: socket.socket
     lease_id: str = ""
     is_reusable: bool = True
@@ -53,33 +53,33 @@ class _Shim:
 @dataclass(slots=True)
 class _Running:
     shim: _Shim
-    streams: Streams
-    client: Outbox | None
+    streams: CommandStdio
+    client: SendQueue | None
     was_killed: bool = False
     prober: asyncio.Task[None] | None = None
 
 
-class Runner:
+class CommandRunner:
     def __init__(
         self,
-        node: Node,
-        spawner: Spawner,
-        warden: Warden,
+        node: NodeManager,
+        forkserver: ForkserverClient,
+        limit_enforcer: LimitEnforcer,
         cache: Cache,
         token: str,
         apply: Callable[[Iterable[Effect]], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._node = node
-        self._spawner = spawner
-        self._warden = warden
+        self._forkserver = forkserver
+        self._limit_enforcer = limit_enforcer
         self._cache = cache
         self._apply = apply
         self._running: dict[str, _Running] = {}
         self._idle: dict[_Shim, None] = {}
-        self._offered: Recent[int, None] = Recent(len(_PORTS) // 4)
+        self._offered: ExpiringMap[int, None] = ExpiringMap(len(_PORTS) // 4)
         # A client says how large its terminal is before there is a command.
-        self._sizes: Recent[str, m.Resize] = Recent(64)
+        self._sizes: ExpiringMap[str, m.Resize] = ExpiringMap(64)
         own = {name: os.environ[name] for name in _FROM_THE_AGENT if name in os.environ}
         self._own = own | {
             "LEASELET_NODE": node.spec.name,
@@ -87,7 +87,7 @@ class Runner:
             "LEASELET_TOKEN": token,
         }
 
-    def start(self, order: RunCommand, client: Outbox | None) -> None:
+    def start(self, order: RunCommand, client: SendQueue | None) -> None:
         try:
             self._start(order, client)
         except OSError as error:
@@ -108,7 +108,7 @@ class Runner:
             running.was_killed, running.shim.is_reusable = True, False
             running.shim.tree.kill()
 
-    def from_client(self, client: Outbox, message: m.Input | m.Signal | m.Resize) -> None:
+    def from_client(self, client: SendQueue, message: m.Input | m.Signal | m.Resize) -> None:
         running = self._running.get(message.lease_id)
         if running is None and isinstance(message, m.Resize):
             self._sizes.put(message.lease_id, message)
@@ -133,14 +133,14 @@ class Runner:
         self._offered.put(port, None)
         return port
 
-    def _start(self, order: RunCommand, client: Outbox | None) -> None:
+    def _start(self, order: RunCommand, client: SendQueue | None) -> None:
         request, command = order.request, order.command
         is_paused = False
 
         def resume() -> None:
             nonlocal is_paused
             is_paused = False
-            streams.printed.resume()
+            streams.output_capture.resume()
 
         def on_output(output: m.Output) -> None:
             nonlocal is_paused
@@ -151,11 +151,11 @@ class Runner:
                 client.put(output)
                 if client.is_full and not client.is_closed and not is_paused:
                     is_paused = True
-                    streams.printed.pause()
+                    streams.output_capture.pause()
                     client.when_room(resume)
 
         with contextlib.ExitStack() as sent, contextlib.ExitStack() as on_failure:
-            streams = Streams(
+            streams = CommandStdio(
                 bool(client) and not order.rank, command.has_terminal, order.has_peers or not client, on_output
             )
             on_failure.callback(streams.close)
@@ -172,8 +172,8 @@ class Runner:
             details.flush()
             shim = self._take_shim()
             on_failure.callback(shim.tree.kill)
-            on_failure.callback(self._warden.verdict, request.id, request.id)
-            shim.is_reusable = not self._warden.watch_command(request, shim.tree)
+            on_failure.callback(self._limit_enforcer.verdict, request.id, request.id)
+            shim.is_reusable = not self._limit_enforcer.watch_command(request, shim.tree)
             socket.send_fds(shim.orders, [bytes([frames.RUN])], [details.fileno(), *streams.theirs])
             on_failure.pop_all()
         shim.lease_id = request.id
@@ -181,7 +181,7 @@ class Runner:
         if order.probe and order.probe.checks:
             host, port = self._node.spec.address.rsplit(":", 1)[0], int(order.variables["PORT"])
             running.prober = asyncio.create_task(
-                probing.watch(order.probe, host, port, partial(self._on_probed, request.id))
+                readiness_probe.watch(order.probe, host, port, partial(self._on_probed, request.id))
             )
 
     def _on_probed(self, lease_id: str, is_ready: bool) -> None:
@@ -205,7 +205,7 @@ class Runner:
             return shim
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.setblocking(False)
-        shim = _Shim(self._spawner.spawn([theirs.detach()], lambda _: self._on_gone(shim)), ours)
+        shim = _Shim(self._forkserver.spawn([theirs.detach()], lambda _: self._on_gone(shim)), ours)
         self._loop.add_reader(ours.fileno(), self._read, shim)
         return shim
 
@@ -225,7 +225,7 @@ class Runner:
         shim.is_reusable &= goes_on
         if not shim.lease_id:
             return
-        cause, detail = self._warden.verdict(shim.lease_id, shim.lease_id) or (EndCause.RETURNED, detail)
+        cause, detail = self._limit_enforcer.verdict(shim.lease_id, shim.lease_id) or (EndCause.RETURNED, detail)
         if shim.is_reusable and len(self._idle) < _MAX_IDLE_SHIMS:
             self._idle[shim] = None
             shim.idle_timer = self._loop.call_later(limits.WORKER_IDLE_S, self._retire, shim)
@@ -245,7 +245,7 @@ class Runner:
         shim.orders.close()
         if shim.lease_id:
             code = EXIT_SIGNAL + signal.SIGKILL if self._running[shim.lease_id].was_killed else None
-            cause, detail = self._warden.judge(shim.lease_id, shim.lease_id, shim.tree)
+            cause, detail = self._limit_enforcer.judge(shim.lease_id, shim.lease_id, shim.tree)
             self._finish(shim, code, cause, "was killed" if code else detail)
 
     def _finish(self, shim: _Shim, code: int | None, cause: EndCause, detail: str) -> None:

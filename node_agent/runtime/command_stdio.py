@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable
 
 from lease_core.messages import Output
-from node_agent.runtime.output_capture import Printed
+from node_agent.runtime.output_capture import OutputCapture
 
 
-class Streams:
+class CommandStdio:
     def __init__(
         self, has_input: bool, has_terminal: bool, whole_lines: bool, on_output: Callable[[Output], None]
     ) -> None:
@@ -41,7 +41,7 @@ class Streams:
             on_failure.pop_all()
         if self._input is not None:
             os.set_blocking(self._input, False)
-        self.printed = Printed(stdout, stderr, on_output, whole_lines)
+        self.output_capture = OutputCapture(stdout, stderr, on_output, whole_lines)
 
     def write(self, payload: bytes, on_taken: Callable[[], None]) -> None:
         """An empty one ends the input, once all before it has been taken."""
@@ -56,7 +56,7 @@ class Streams:
 
     def close(self) -> None:
         """For a command that is gone. All that it printed is passed on first."""
-        self.printed.close()
+        self.output_capture.close()
         self._close_input()
 
     def _write(self) -> None:

@@ -14,16 +14,15 @@ from pathlib import Path
 import structlog
 
 from lease_core.interpreter import python_command
-from node_agent.worker import frames
-from node_agent.worker import process_tree as tree
+from node_agent.worker import frames, process_tree
 
 _RETRY_SEND_S = 0.002
 
 
-class Tree:
+class ProcessTree:
     """One shim and all below it."""
 
-    def __init__(self, control: socket.socket, on_gone: Callable[["Tree"], None]) -> None:
+    def __init__(self, control: socket.socket, on_gone: Callable[["ProcessTree"], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._control = control
         self._on_gone = on_gone
@@ -58,7 +57,7 @@ class Tree:
         code = int(words[1])
         if code >= 0:
             return f"exited with code {code}"
-        return f"was killed by {tree.signal_name(-code)}" + (
+        return f"was killed by {process_tree.signal_name(-code)}" + (
             " (perhaps for lack of memory)" if -code == signal.SIGKILL else ""
         )
 
@@ -80,14 +79,14 @@ class Tree:
             self._on_gone(self)
 
 
-class Spawner:
+class ForkserverClient:
     def __init__(self, scratch: Path, interpreter_flags: list[str]) -> None:
         """Call it before gRPC starts, so that the template boots meanwhile. `scratch` goes when the agent does."""
         self._scratch = scratch
         self._interpreter_flags = interpreter_flags
-        tree.become_subreaper()
+        process_tree.become_subreaper()
         self._loop = asyncio.get_running_loop()
-        self._trees: set[Tree] = set()
+        self._trees: set[ProcessTree] = set()
         self._unsent: deque[list[int]] = deque()
         # Whether a template has died. Its shims are then this process's children, and so are their orphans.
         self._has_orphans = False
@@ -98,16 +97,16 @@ class Spawner:
             return bool(await self._loop.sock_recv(self._requests, 16))
         return False
 
-    def spawn(self, fds: list[int], on_gone: Callable[[Tree], None]) -> Tree:
+    def spawn(self, fds: list[int], on_gone: Callable[[ProcessTree], None]) -> ProcessTree:
         """Takes over the worker's descriptors, unless it raises."""
         ours, theirs = socket.socketpair()
 
-        def gone(ended: Tree) -> None:
+        def gone(ended: ProcessTree) -> None:
             self._trees.discard(ended)
             self._sweep()
             on_gone(ended)
 
-        spawned = Tree(ours, gone)
+        spawned = ProcessTree(ours, gone)
         self._trees.add(spawned)
         self._unsent.append([theirs.detach(), *fds])
         if len(self._unsent) == 1:
@@ -117,7 +116,7 @@ class Spawner:
     def close(self) -> None:
         """Returns once nothing that the agent started is left."""
         self._requests.close()
-        tree.kill_children()
+        process_tree.kill_children()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _start_template(self) -> None:
@@ -160,4 +159,4 @@ class Spawner:
     def _sweep(self) -> None:
         """Does for a dead template's shims what it would have done."""
         if self._has_orphans or self._template.poll() is not None:
-            tree.kill_children(spared={self._template.pid, *(alive.shim_pid for alive in self._trees)})
+            process_tree.kill_children(spared={self._template.pid, *(alive.shim_pid for alive in self._trees)})

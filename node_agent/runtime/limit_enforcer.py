@@ -7,30 +7,30 @@ from dataclasses import dataclass
 from lease_core.model.leases import EndCause, Instant, LeaseRequest
 from lease_core.quantities import format_duration, format_size
 from lease_core.server.driver import TICK_S
-from node_agent.runtime import memory_cgroups as memory
-from node_agent.runtime.call_relay import Relay
-from node_agent.runtime.forkserver_client import Tree
-from node_agent.worker import process_tree as tree
+from node_agent.runtime import memory_cgroups
+from node_agent.runtime.call_relay import CallRelay
+from node_agent.runtime.forkserver_client import ProcessTree
+from node_agent.worker import process_tree
 
 
 @dataclass(slots=True)
 class _Watch:
     request: LeaseRequest
     # None for a command, whose time the foreman keeps.
-    relay: Relay | None
-    tree: Tree
+    relay: CallRelay | None
+    tree: ProcessTree
     is_confined: bool = False
     verdict: tuple[EndCause, str] | None = None
 
 
-class Warden:
+class LimitEnforcer:
     def __init__(self) -> None:
-        self._groups = memory.MemoryGroups.claim()
+        self._groups = memory_cgroups.MemoryGroups.claim()
         self._watches: dict[str, _Watch] = {}
         self._has_watches = asyncio.Event()
         self._fence_at: Instant = 0.0
 
-    def watch(self, worker: str, request: LeaseRequest, relay: Relay, processes: Tree) -> None:
+    def watch(self, worker: str, request: LeaseRequest, relay: CallRelay, processes: ProcessTree) -> None:
         """Call it before a lease's first call is relayed."""
         limit_bytes = request.shape.demand.memory
         if not (limit_bytes or request.time_limit_s or request.shape.fenced):
@@ -39,10 +39,10 @@ class Warden:
         self._has_watches.set()
         if request.shape.fenced:
             processes.fence(self._fence_at)
-        if limit_bytes and self._groups and (pids := tree.descendants(processes.shim_pid)):
+        if limit_bytes and self._groups and (pids := process_tree.descendants(processes.shim_pid)):
             watch.is_confined = all(self._groups.confine(worker, pid, limit_bytes) for pid in pids)
 
-    def watch_command(self, request: LeaseRequest, processes: Tree) -> bool:
+    def watch_command(self, request: LeaseRequest, processes: ProcessTree) -> bool:
         """Call it before the command starts. Says whether there is anything to watch."""
         if request.shape.fenced:
             processes.fence(self._fence_at)
@@ -57,7 +57,7 @@ class Warden:
             if watch.request.shape.fenced:
                 watch.tree.fence(until)
 
-    def judge(self, worker: str, lease_id: str, processes: Tree) -> tuple[EndCause, str]:
+    def judge(self, worker: str, lease_id: str, processes: ProcessTree) -> tuple[EndCause, str]:
         """Why a worker that is gone ended, and how, to follow 'it'."""
         crash = EndCause.FENCED if processes.was_fenced else EndCause.CRASHED, processes.fate()
         return self.verdict(worker, lease_id) or crash
@@ -86,7 +86,12 @@ class Warden:
         if limit_s and watch.relay and watch.relay.stop_after_call(started_before=time.monotonic() - limit_s):
             return EndCause.TIME_LIMIT, f"ran past its time_limit of {format_duration(limit_s)}"
         shim_pid = watch.tree.shim_pid
-        if limit_bytes and shim_pid and not watch.is_confined and (used := memory.use_over(shim_pid, limit_bytes)):
+        if (
+            limit_bytes
+            and shim_pid
+            and not watch.is_confined
+            and (used := memory_cgroups.use_over(shim_pid, limit_bytes))
+        ):
             # Or the blame could fall on a call that starts before the kill lands.
             if watch.relay:
                 watch.relay.stop_after_call(started_before=float("inf"))

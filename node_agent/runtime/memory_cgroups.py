@@ -6,14 +6,14 @@ from pathlib import Path
 
 from lease_core import limits
 from node_agent.detect.cgroups import own_v2_group
-from node_agent.worker import process_tree as tree
+from node_agent.worker import process_tree
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def use_over(shim_pid: int, limit_bytes: int) -> int | None:
     """What the processes below a shim use, if that is over the limit. File pages do not count: they can be dropped."""
-    pids = tree.descendants(shim_pid)
+    pids = process_tree.descendants(shim_pid)
     # The exact figure takes a walk of each process's pages, so this upper bound comes first.
     if sum(map(_resident_bytes, pids)) <= limit_bytes:
         return None
@@ -52,7 +52,7 @@ class MemoryGroups:
         with contextlib.suppress(OSError):
             if root and _is_delegated(root) and "memory" in (root / "cgroup.controllers").read_text().split():
                 pids = (root / "cgroup.procs").read_text().split()
-                if set(map(int, pids)) <= {os.getpid(), *tree.descendants(os.getpid())}:
+                if set(map(int, pids)) <= {os.getpid(), *process_tree.descendants(os.getpid())}:
                     # A group that hands a controller down may have no process of its own.
                     (root / "agent").mkdir(exist_ok=True)
                     for pid in pids:

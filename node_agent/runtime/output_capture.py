@@ -15,7 +15,7 @@ _UNFINISHED_S = 0.2
 _LAST_READS = 64
 
 
-class Printed:
+class OutputCapture:
     def __init__(
         self,
         stdout: int,

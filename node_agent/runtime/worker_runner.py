@@ -17,16 +17,16 @@ from lease_core.effects import Effect
 from lease_core.messages import Refused
 from lease_core.model.leases import EndCause, LeaseKind, LeaseRequest
 from lease_core.model.resources import UNIT
-from lease_core.process_config import AgentLaunch
-from lease_core.server.send_queue import Outbox
+from lease_core.process_config import AgentConfig
+from lease_core.server.send_queue import SendQueue
 from lease_core.threads import THREAD_VARIABLES
 from local_mgr.effects import AttachWorker, StopWorker
-from node_agent.core.node_manager import Node
+from node_agent.core.node_manager import NodeManager
 from node_agent.objects.cache import Cache
-from node_agent.runtime.call_relay import Relay
-from node_agent.runtime.forkserver_client import Spawner, Tree
-from node_agent.runtime.limit_enforcer import Warden
-from node_agent.worker import shared_page as page
+from node_agent.runtime.call_relay import CallRelay
+from node_agent.runtime.forkserver_client import ForkserverClient, ProcessTree
+from node_agent.runtime.limit_enforcer import LimitEnforcer
+from node_agent.worker import shared_page
 from node_agent.worker.frames import Binding, describe
 
 _SPARE_S = 5.0
@@ -42,24 +42,29 @@ class _Process:
     # Empty while it is a spare, of which the local manager knows nothing.
     worker: str = ""
     is_ready: bool = False
-    tree: Tree = field(init=False)
-    relay: Relay = field(init=False)
+    tree: ProcessTree = field(init=False)
+    relay: CallRelay = field(init=False)
 
 
-class Workers:
+class WorkerRunner:
     def __init__(
-        self, node: Node, spawner: Spawner, launch: AgentLaunch, cache: Cache, apply: Callable[[Iterable[Effect]], None]
+        self,
+        node: NodeManager,
+        forkserver: ForkserverClient,
+        launch: AgentConfig,
+        cache: Cache,
+        apply: Callable[[Iterable[Effect]], None],
     ) -> None:
         self._node = node
-        self._spawner = spawner
+        self._forkserver = forkserver
         self._launch = launch
         self._cache = cache
         self._apply = apply
         self._upcalls: dict[str, socket.socket] = {}
-        self.warden = Warden()
-        self._trees: dict[str, Tree] = {}
-        self.relays: dict[str, Relay] = {}
-        self.by_lease: dict[str, Relay] = {}
+        self.limit_enforcer = LimitEnforcer()
+        self._trees: dict[str, ProcessTree] = {}
+        self.relays: dict[str, CallRelay] = {}
+        self.by_lease: dict[str, CallRelay] = {}
         self._spare: _Process | None = None
 
     def start(self, worker: str) -> None:
@@ -91,11 +96,11 @@ class Workers:
             self.relays[worker].tell_client(f"a worker on {self._node.spec.name} was killed, as {what}")
             tree.kill()
 
-    def attach(self, order: AttachWorker, outbox: Outbox) -> None:
+    def attach(self, order: AttachWorker, send_queue: SendQueue) -> None:
         relay = self.relays[order.worker]
         self.by_lease.pop(relay.lease_id, None)
         self.by_lease[order.request.id] = relay
-        relay.attach(order.request.id, outbox, partial(self._bind, order))
+        relay.attach(order.request.id, send_queue, partial(self._bind, order))
         if order.request.kind is LeaseKind.ACTOR:
             # Not now, when it would slow this actor's own start.
             relay.on_next_result = self._fork_spare
@@ -115,7 +120,7 @@ class Workers:
 
     def _bind(self, order: AttachWorker, base: int) -> Binding:
         spec, request = self._node.spec, order.request
-        self.warden.watch(order.worker, request, self.relays[order.worker], self._trees[order.worker])
+        self.limit_enforcer.watch(order.worker, request, self.relays[order.worker], self._trees[order.worker])
         return Binding(
             node=spec.name,
             lease_id=request.id,
@@ -175,7 +180,7 @@ class Workers:
     def _on_halted(self, process: _Process, busy: bool, used: bool) -> None:
         self._apply(self._node.on_calls_halted(process.worker, busy, used, time.monotonic()))
 
-    def _on_gone(self, process: _Process, tree: Tree) -> None:
+    def _on_gone(self, process: _Process, tree: ProcessTree) -> None:
         worker, relay = process.worker, process.relay
         asyncio.get_running_loop().remove_reader(process.upcalls.fileno())
         process.upcalls.close()
@@ -188,7 +193,7 @@ class Workers:
         if self.by_lease.get(relay.lease_id) is relay:
             del self.by_lease[relay.lease_id]
         last_started = relay.close()
-        cause, detail = self.warden.judge(worker, relay.lease_id, tree)
+        cause, detail = self.limit_enforcer.judge(worker, relay.lease_id, tree)
         detail = relay.crash_report.explain(detail) if cause is EndCause.CRASHED else detail
         self._report_exit(worker, cause, detail, last_started)
 
@@ -204,19 +209,19 @@ class Workers:
             upcalls, their_upcalls = socket.socketpair(type=socket.SOCK_SEQPACKET)
             on_failure.enter_context(upcalls)
             on_failure.callback(os.close, upcalls_fd := their_upcalls.detach())
-            ours.callback(os.close, shared := page.create())
+            ours.callback(os.close, shared := shared_page.create())
             on_failure.callback(os.close, their_shared := os.dup(shared))
             (records, their_records), (stdout, their_stdout), (stderr, their_stderr) = (
                 pair(*os.pipe()) for _ in range(3)
             )
-            mapped = page.Page(shared)
+            mapped = shared_page.SharedPage(shared)
             ours.pop_all()
             process = _Process(upcalls)
             on_ready, on_halted = partial(self._on_ready, process), partial(self._on_halted, process)
-            process.relay = Relay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
+            process.relay = CallRelay(socket.socket(fileno=data), mapped, stdout, stderr, records, on_ready, on_halted)
             on_failure.callback(process.relay.close)
             theirs = [their_data, their_shared, upcalls_fd, their_records, their_stdout, their_stderr]
-            process.tree = self._spawner.spawn(theirs, partial(self._on_gone, process))
+            process.tree = self._forkserver.spawn(theirs, partial(self._on_gone, process))
             on_failure.pop_all()
         upcalls.setblocking(False)
         return process

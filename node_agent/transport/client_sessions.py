@@ -10,11 +10,11 @@ import psutil
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
-from lease_core.messages.resend_buffer import Journal
+from lease_core.messages.resend_buffer import ResendBuffer
 from lease_core.rpc import codec
 from lease_core.rpc.codec import Envelope
-from lease_core.server.driver import STREAM_ERRORS, TICK_S, Host, Write, read_messages
-from node_agent.transport.unix_socket import Shortcuts
+from lease_core.server.driver import STREAM_ERRORS, TICK_S, StateMachineDriver, Write, read_messages
+from node_agent.transport.unix_socket import UnixSocketServer
 
 # An agent that has stood still this long has been given up on, and its clients' calls run elsewhere.
 _FROZEN_S = limits.RESUME_S + 4
@@ -24,9 +24,9 @@ _NO_CLIENTS_S = 1.0
 
 
 class _Client:
-    def __init__(self, host: Host) -> None:
-        self.link, self.outbox = host.open_link()
-        self.journal = Journal()
+    def __init__(self, host: StateMachineDriver) -> None:
+        self.link, self.send_queue = host.open_link()
+        self.resend_buffer = ResendBuffer()
         # Ends the stream that it is on, if it is on one.
         self.ended: asyncio.Future[None] | None = None
         self.resume_by = 0.0
@@ -34,9 +34,9 @@ class _Client:
         self.pid = 0
 
 
-class ClientLinks:
-    def __init__(self, host: Host, machine: str) -> None:
-        self.shortcuts = Shortcuts()
+class ClientSessions:
+    def __init__(self, host: StateMachineDriver, machine: str) -> None:
+        self.unix_sockets = UnixSocketServer()
         self._host = host
         self._machine = machine
         self._clients: dict[str, _Client] = {}
@@ -49,7 +49,7 @@ class ClientLinks:
             return
         if client is None:
             client = self._clients[hello.session] = _Client(self._host)
-            client.outbox.when_ended(lambda: self._forget(hello.session))
+            client.send_queue.when_ended(lambda: self._forget(hello.session))
             self._host.receive(client.link, hello)
         if client.ended and not client.ended.done():
             client.ended.set_result(None)
@@ -58,7 +58,7 @@ class ClientLinks:
         try:
             await self._run_stream(client, ended, hello, incoming, write)
         finally:
-            if client.ended is ended and not client.outbox.is_closed:
+            if client.ended is ended and not client.send_queue.is_closed:
                 client.ended, client.resume_by = None, time.monotonic() + limits.RESUME_S
                 self._detached.add(client)
 
@@ -71,7 +71,7 @@ class ClientLinks:
             last_at = now
             for client in list(self._detached):
                 if now >= client.resume_by or now < thawed_at + limits.RESUME_S or _has_died(client.pid):
-                    self._host.close_link(client.link, client.outbox)
+                    self._host.close_link(client.link, client.send_queue)
             await asyncio.sleep(TICK_S if self._clients else _NO_CLIENTS_S)
 
     def _forget(self, session: str) -> None:
@@ -111,15 +111,15 @@ class ClientLinks:
         async def send(opening: list[m.Message]) -> None:
             await _write_all(write, opening)
             reply = await chosen
-            await _write_all(reply, client.journal.replay(hello.received))
-            while messages := await client.outbox.take():
-                client.journal.on_sent(messages)
+            await _write_all(reply, client.resend_buffer.replay(hello.received))
+            while messages := await client.send_queue.take():
+                client.resend_buffer.on_sent(messages)
                 await _write_all(reply, messages)
 
         with contextlib.ExitStack() as stack:
-            opening: list[m.Message] = [m.Resumed(client.journal.received)]
+            opening: list[m.Message] = [m.Resumed(client.resend_buffer.received)]
             if hello.machine == self._machine:
-                opening.append(stack.enter_context(self.shortcuts.offer(deliver, end)))
+                opening.append(stack.enter_context(self.unix_sockets.offer(deliver, end)))
             tasks = [asyncio.create_task(_until_broken(job)) for job in (read, lambda: send(opening))]
             stack.callback(end)
             for task in tasks:
@@ -130,10 +130,10 @@ class ClientLinks:
 
     def _receive(self, client: _Client, message: m.Message) -> None:
         if type(message) is m.Ack:
-            client.journal.on_ack(message.received)
+            client.resend_buffer.on_ack(message.received)
             return
-        if ack := client.journal.on_received(message):
-            client.outbox.put(ack)
+        if ack := client.resend_buffer.on_received(message):
+            client.send_queue.put(ack)
         self._host.receive(client.link, message)
 
 

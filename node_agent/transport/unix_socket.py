@@ -34,7 +34,7 @@ class _Offer:
     transport: asyncio.Transport | None = None
 
 
-class Shortcuts:
+class UnixSocketServer:
     def __init__(self) -> None:
         self._offers: dict[bytes, _Offer] = {}
         # An abstract name leaves no file behind. Anyone can connect to one, hence the tickets.

@@ -9,8 +9,7 @@ import socket
 import time
 
 from lease_core.model.jobs import EXIT_OWN_FAILURE, EXIT_SIGNAL
-from node_agent.worker import frames, programs
-from node_agent.worker import process_tree as tree
+from node_agent.worker import frames, process_tree, programs
 from node_agent.worker.frames import MAX_ERROR_CHARS, describe
 from node_agent.worker.programs import CannotStart
 from node_agent.worker.signalling import Delivery
@@ -31,26 +30,26 @@ def run(control: int, orders: int) -> None:
     signal.set_wakeup_fd(-1)
     channel = socket.socket(fileno=orders)
     try:
-        tree.close_all_but([control, orders])
-        tree.become_subreaper()
-        tree.set_name("leaselet-shim")
+        process_tree.close_all_but([control, orders])
+        process_tree.become_subreaper()
+        process_tree.set_name("leaselet-shim")
         os.write(control, b"%d\n" % os.getpid())
         programs.reset_signals()
         _Shim(control, channel).serve()
     except (_Finished, ConnectionError):
         pass
     except Exception as error:
-        tree.kill_children()
+        process_tree.kill_children()
         channel.send(marshal.dumps((EXIT_OWN_FAILURE, f"could not be run: {describe(error)}", False)))
     finally:
-        tree.kill_children()
+        process_tree.kill_children()
 
 
 class _Shim:
     def __init__(self, control: int, orders: socket.socket) -> None:
         self._control = control
         self._orders = orders
-        self._child_ended = tree.watch_children()
+        self._child_ended = process_tree.watch_children()
         self._watched = select.poll()
         for fd in (control, orders.fileno(), self._child_ended):
             self._watched.register(fd, select.POLLIN)
@@ -71,7 +70,7 @@ class _Shim:
                 (self._fence_at,) = frames.FENCE.unpack(sent[-frames.FENCE.size :])
             if self._child_ended in ready:
                 os.read(self._child_ended, 4096)
-                self._code = tree.reap().get(self._pid, self._code)
+                self._code = process_tree.reap().get(self._pid, self._code)
             # A wrapper script dies of the signal at once, while the program that it ran is still saving.
             is_saving = self._delivery is not None and self._delivery.advance(self._code)
             if self._code is not None and not is_saving:
@@ -130,8 +129,8 @@ class _Shim:
         with contextlib.suppress(ChildProcessError):
             # Raises if no child is left, which is quicker than listing them.
             os.waitpid(-1, os.WNOHANG)
-            tree.kill_children()
-        detail = f"was killed by {tree.signal_name(-code)}" if code < 0 else ""
+            process_tree.kill_children()
+        detail = f"was killed by {process_tree.signal_name(-code)}" if code < 0 else ""
         if self._hint:
             hint, stderr = self._hint
             if code > 0:

@@ -12,9 +12,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from node_agent.worker import command_shim, frames
-from node_agent.worker import process_tree as tree
-from node_agent.worker import worker_shim as shim
+from node_agent.worker import command_shim, frames, process_tree, worker_shim
 
 # A killed process closes its sockets a moment before its children are given to another parent.
 _ORPHANED_WITHIN_S = 2.0
@@ -26,14 +24,14 @@ def serve(requests: socket.socket) -> None:
     It holds each shim's control socket open until the shim, and all that it left behind, is gone. The
     agent takes the end of that socket as proof, even if the shim itself was killed.
     """
-    tree.become_subreaper()
-    tree.set_name("leaselet-templ")
+    process_tree.become_subreaper()
+    process_tree.set_name("leaselet-templ")
     # A service manager signals every process of the unit at once, but the drain is the agent's to run.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
     # Whatever started the agent may have blocked some, and a mask is inherited.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    child_ended = tree.watch_children()
+    child_ended = process_tree.watch_children()
     watched = select.poll()
     watched.register(requests, select.POLLIN)
     watched.register(child_ended, select.POLLIN)
@@ -69,7 +67,7 @@ def _fork_shim(requests: socket.socket, controls: dict[int, int]) -> bool:
 
 def _become_shim(fds: list[int]) -> NoReturn:
     try:
-        shim.run(*fds) if len(fds) == len(frames.FDS) else command_shim.run(*fds)
+        worker_shim.run(*fds) if len(fds) == len(frames.FDS) else command_shim.run(*fds)
         os._exit(0)
     except BaseException as error:
         traceback.print_exc()
@@ -84,10 +82,10 @@ def _report(control: int, error: BaseException) -> None:
 
 
 def _clean_up(controls: dict[int, int]) -> None:
-    ended = tree.reap()
+    ended = process_tree.reap()
     closing = [controls.pop(pid) for pid in ended if pid in controls]
     if any(ended.values()):
-        tree.kill_children(spared=controls)
+        process_tree.kill_children(spared=controls)
     for control in closing:
         os.close(control)
 
@@ -96,7 +94,7 @@ if __name__ == "__main__":
     try:
         serve(socket.socket(fileno=int(sys.argv[1])))
     finally:
-        tree.kill_children()
+        process_tree.kill_children()
         # Here, since the agent may have been killed. If it lives, it has started another template.
         until = time.monotonic() + _ORPHANED_WITHIN_S
         while os.getppid() == int(sys.argv[2]) and time.monotonic() < until:

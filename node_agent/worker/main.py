@@ -8,8 +8,7 @@ from typing import NoReturn
 
 from lease_core.calls.context import running
 from lease_core.interpreter import interpreter_flags, python_command
-from node_agent.worker import frames, log_forwarding, stdio
-from node_agent.worker import process_tree as tree
+from node_agent.worker import frames, log_forwarding, process_tree, stdio
 from node_agent.worker.actor import ActorWorker
 from node_agent.worker.stdio import exit_now, write_all
 from node_agent.worker.upcalls import Upcalls
@@ -22,7 +21,7 @@ _HANDOVER = "_LEASELET_BINDING"
 
 
 def serve(data: int, page: int, upcalls: int, records: int) -> NoReturn:
-    tree.set_name("leaselet-worker")
+    process_tree.set_name("leaselet-worker")
     stdio.prepare()
     log_forwarding.install(records)
     if _HANDOVER in os.environ:

@@ -23,7 +23,7 @@ def create() -> int:
     return fd
 
 
-class Page:
+class SharedPage:
     """The lock is a file lock, which the kernel frees when its holder is killed."""
 
     def __init__(self, fd: int) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from lease_core.model.jobs import EXIT_SIGNAL
 from lease_core.model.training_launchers import launcher_of
-from node_agent.worker import process_tree as tree
+from node_agent.worker import process_tree
 
 # The names that PyTorch gives its processes. Any program that embeds torchrun has the first.
 _ELASTIC_AGENT, _DATA_WORKER, _SHARED_MEMORY_MANAGER = b"pt_elastic", b"pt_data_worker", b"torch_shm_manag"
@@ -152,7 +152,7 @@ def _exit_status(pid: int) -> int | None:
 def _below() -> dict[int, _Process]:
     """Each comes after its parent."""
     found: dict[int, _Process] = {}
-    for pid in tree.descendants(os.getpid()):
+    for pid in process_tree.descendants(os.getpid()):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as cmdline:
             name, (_, parent, group, *_) = _stat(pid)
             argv = cmdline.read().split(b"\0")

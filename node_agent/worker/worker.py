@@ -16,7 +16,7 @@ from lease_core.calls.wire import PROTOCOL, RAISED, RECORD, SETUP_FAILED, VALUE,
 from node_agent.worker import frames, stdio
 from node_agent.worker.exiting import exit_with_handlers
 from node_agent.worker.namespace import Namespace, load
-from node_agent.worker.shared_page import CAPACITY_BYTES, Page
+from node_agent.worker.shared_page import CAPACITY_BYTES, SharedPage
 from node_agent.worker.stdio import exit_now, write_all
 from node_agent.worker.worker_setup import WorkerSetup
 
@@ -27,7 +27,7 @@ _SEND_EVERY_S = 0.005
 class Worker:
     def __init__(self, data: int, page: int) -> None:
         self._data = data
-        self._page = Page(page)
+        self._page = SharedPage(page)
         self._namespace = Namespace()
         self._setup = WorkerSetup(self._namespace)
         self._base = 0

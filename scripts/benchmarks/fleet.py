@@ -21,27 +21,27 @@ import uvloop
 
 import leaselet
 from lease_core import messages as m
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.effects import Effect, Link, Pace, Send
 from lease_core.model.leases import Account, EndCause, LeaseRequest, Shape
 from lease_core.model.nodes import NodeSpec
-from lease_core.model.resources import UNIT, Demand, Room
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest
 from lease_core.rpc.link_stub import LinksStub
-from lease_core.server.driver import Host
+from lease_core.server.driver import StateMachineDriver
 from local_mgr.effects import StartWorker, StopWorker
-from node_agent.core.node_manager import HEAD, Node
+from node_agent.core.node_manager import HEAD, NodeManager
 
 _WAITING, _PLACED, _DRAINED = 100_000, 2000, 200
 _PATIENCE_S = 120
 
 
-class Linked(Host):
+class Linked(StateMachineDriver):
     def dial(self, cluster: leaselet.LocalCluster) -> None:
-        async def run(link: Link, outbox: object) -> None:
-            security = Security(cluster.env["LEASELET_TOKEN"])
+        async def run(link: Link, send_queue: object) -> None:
+            security = ChannelCredentials(cluster.env["LEASELET_TOKEN"])
             async with security.aio_channel(cluster.address) as channel:
                 call = LinksStub(channel).open(metadata=security.metadata)
-                await self.pump(link, outbox, call, call.write)
+                await self.pump(link, send_queue, call, call.write)
 
         self.task = asyncio.create_task(run(*self.open_link(HEAD)))
 
@@ -52,7 +52,9 @@ class StandIn(Linked):
     holds_starts = False
 
     def __init__(self, name: str, cluster: leaselet.LocalCluster) -> None:
-        self.node = Node(NodeSpec(name, "1", f"{name}:1", Room(UNIT, slots=64)), cluster.address, Random(0))
+        self.node = NodeManager(
+            NodeSpec(name, "1", f"{name}:1", NodeResources(UNIT, slots=64)), cluster.address, Random(0)
+        )
         super().__init__(self.node)
         self.dial(cluster)
         self.apply(self.node.on_head_dialled(time.monotonic()))
@@ -127,10 +129,10 @@ async def measure(cluster: leaselet.LocalCluster, count: int) -> dict[str, float
 
     while len(agents) < count:
         agents += [StandIn(f"node-{len(agents) + n}", cluster) for n in range(100)]
-        await until(lambda new=agents[-100:]: all(agent.node.fetches.has_head for agent in new))
+        await until(lambda new=agents[-100:]: all(agent.node.pull_manager.has_head for agent in new))
     for first in range(0, _WAITING + count + _PLACED, 1000):
         ids = (f"lease-{first + n}" for n in range(1000))
-        requests = (LeaseRequest(id, Shape(Demand(UNIT)), Account("user", "client"), ttl_s=3600) for id in ids)
+        requests = (LeaseRequest(id, Shape(ResourceRequest(UNIT)), Account("user", "client"), ttl_s=3600) for id in ids)
         requester.apply(Send(HEAD, m.Request(request)) for request in requests)
         await requester.ask([m.ListActors()])
     await until(lambda: len(requester.replies) == count)

@@ -10,18 +10,18 @@ from random import Random
 import psutil
 
 import leaselet
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from lease_core import messages as m
 from lease_core.model.jobs import Command, Gang, JobSpec
 from lease_core.model.leases import Account, LeaseKind, LeaseRequest, Shape
 from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
 from lease_core.model.queues import QueueSpec
-from lease_core.model.resources import UNIT, Demand, Room
-from lease_core.server import malloc_tuning as heap
-from node_agent.core.node_manager import HEAD, Node
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest
+from lease_core.server import malloc_tuning
+from node_agent.core.node_manager import HEAD, NodeManager
 from scripts.benchmarks.results import Result, in_a_process
 
-_ONE_CPU = Shape(Demand(UNIT))
+_ONE_CPU = Shape(ResourceRequest(UNIT))
 _STREAMED = 5_000_000
 
 
@@ -67,13 +67,13 @@ def _settle_heap() -> None:
     """As in an agent or a head, and with no collection left over from setting up."""
     gc.unfreeze()
     gc.collect()
-    heap.spare_the_collector()
+    malloc_tuning.spare_the_collector()
 
 
 def acknowledge_s(requeued: int, elsewhere: int) -> float:
     """The agent's state machine, from the order to its answer and the pass that follows."""
-    spec = NodeSpec("node", "1", "node", Room(requeued * UNIT, slots=requeued))
-    node = Node(spec, "head", Random(0))
+    spec = NodeSpec("node", "1", "node", NodeResources(requeued * UNIT, slots=requeued))
+    node = NodeManager(spec, "head", Random(0))
     node.on_head_dialled(0), node.on_message(HEAD, m.Registered(), 0)
     for number in range(requeued + elsewhere):
         node.on_message("client", m.Request(LeaseRequest(f"lease-{number}", _ONE_CPU, Account("user", "client"))), 0)
@@ -105,9 +105,9 @@ def drain(rounds: int) -> list[Result]:
 
 def pass_ms(queues: int, jobs: int) -> tuple[float, float]:
     """Best-effort gangs of 16, with room for all. Gives the time to place them all, and the longest pass."""
-    head = Coordinator(Random(0), 0)
+    head = HeadState(Random(0), 0)
     for number in range(queues * jobs // 4):
-        spec = NodeSpec(f"n{number}", "1", f"n{number}", Room(64 * UNIT, slots=64))
+        spec = NodeSpec(f"n{number}", "1", f"n{number}", NodeResources(64 * UNIT, slots=64))
         status = m.Status(spec.name, "1", NodeLoad(0, NodeState.ALIVE, spec.total))
         head.on_message(spec.name, m.Register(m.PROTOCOL, spec, status), 0)
     for queue in map(str, range(queues)):

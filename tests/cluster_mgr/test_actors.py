@@ -77,7 +77,7 @@ def test_an_unnamed_actor_and_all_its_blobs_go_with_its_client(sim):
     assert node.leases and sim.disk.blobs
     handle.client.kill()
     sim.run(limits.LEASE_TTL_S)
-    assert (node.leases, sim.disk.blobs, node.machine.fetches.cached) == ({}, set(), set())
+    assert (node.leases, sim.disk.blobs, node.machine.pull_manager.cached) == ({}, set(), set())
 
 
 def test_a_blob_comes_once_from_a_peer_that_has_it_and_else_from_the_head(sim):

@@ -1,6 +1,6 @@
-from cluster_mgr.control.event_log import Chronicle
+from cluster_mgr.control.event_log import EventLog
 from cluster_mgr.scheduling.fair_share import Shares
-from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.scheduling.lease_table import LeaseTable
 from lease_core import limits
 from lease_core import messages as m
 
@@ -8,26 +8,26 @@ from lease_core import messages as m
 def test_a_reader_gets_each_event_once_and_starts_again_at_a_new_head():
     def read_on(question):
         numbers = []
-        while (page := chronicle.read_events(question)).events:
+        while (page := event_log.read_events(question)).events:
             numbers += [event.fields["n"] for event in page.events]
             question = m.ReadEvents(page.head, page.events[-1].number)
         return numbers, question
 
-    chronicle, kept = Chronicle(Holdings(Shares()), 0, 1e9), limits.MAX_EVENTS
+    event_log, kept = EventLog(LeaseTable(Shares()), 0, 1e9), limits.MAX_EVENTS
     for n in range(kept + 5):
-        chronicle.note("tick", {"n": n}, 0)
+        event_log.note("tick", {"n": n}, 0)
     numbers, question = read_on(m.ReadEvents())
     assert numbers == list(range(5, kept + 5))
-    chronicle.note("lease recalled", {"n": -2}, 0), chronicle.note("tick", {"n": -1}, 0)
-    assert read_on(question)[0] == [-1] and chronicle.event_counts["lease recalled"] == 1
-    chronicle = Chronicle(Holdings(Shares()), 1, 1e9)
-    chronicle.note("tick", {"n": 0}, 1)
+    event_log.note("lease recalled", {"n": -2}, 0), event_log.note("tick", {"n": -1}, 0)
+    assert read_on(question)[0] == [-1] and event_log.event_counts["lease recalled"] == 1
+    event_log = EventLog(LeaseTable(Shares()), 1, 1e9)
+    event_log.note("tick", {"n": 0}, 1)
     assert read_on(question)[0] == [0]
 
 
 def spans(sim):
     """Each one's times, to the second, since the simulation began."""
-    found = sim.head.machine.chronicle.spans(1e9, sim.net.now)
+    found = sim.head.machine.event_log.spans(1e9, sim.net.now)
     times = ([at and round(at - 1000) for at in (s.granted_at, s.revoked_at, s.ended_at)] for s in found)
     return [(span.id, span.node, span.outcome, *when) for span, when in zip(found, times, strict=True)]
 
@@ -47,7 +47,7 @@ def test_spans_follow_a_lease_through_a_requeue_a_notice_and_a_lost_node(sim):
     second.kill()
     sim.run(5)
     assert spans(sim)[1:] == [("l", "b", "node_lost", 10, 15, 20)]
-    kinds = [event.kind for event in sim.head.machine.chronicle.events]
+    kinds = [event.kind for event in sim.head.machine.event_log.events]
     assert (kinds.count("lease requeued"), kinds[-1]) == (1, "node lost")
 
 

@@ -3,8 +3,8 @@ from random import Random
 import pytest
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.scheduling import cluster_view as view_module
-from cluster_mgr.scheduling.cluster_view import View
+from cluster_mgr.scheduling import cluster_view
+from cluster_mgr.scheduling.cluster_view import ClusterView
 from lease_core import messages as m
 from lease_core.errors import ErrorCode
 from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
@@ -188,7 +188,7 @@ def test_a_request_that_does_not_fit_blocks_none_behind_it(sim):
 
 
 def test_a_decision_or_a_cancel_looks_at_neither_all_nodes_nor_all_requests(monkeypatch):
-    view = View(is_heads=True)
+    view = ClusterView(is_heads=True)
     manager = ClusterLeaseManager(view, Random(0))
     for n in range(1000):
         view.add(NodeSpec(f"n{n}", "", f"n{n}", room()), NodeLoad(1, NodeState.ALIVE, room()), f"link{n}")
@@ -196,7 +196,7 @@ def test_a_decision_or_a_cancel_looks_at_neither_all_nodes_nor_all_requests(monk
         manager.on_request("client", m.Request(request(f"l{n}")), 0)
     assert len(manager.schedule(0)) == 1000
     looks = []
-    monkeypatch.setattr(view_module, "is_feasible", lambda shape, spec: looks.append(spec.name) or True)
+    monkeypatch.setattr(cluster_view, "is_feasible", lambda shape, spec: looks.append(spec.name) or True)
     monkeypatch.setattr(type(manager.line), "__iter__", None)
     manager.on_cancel("client", m.Cancel("l3000"))
     node = view.nodes["n7"]

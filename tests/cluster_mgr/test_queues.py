@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cluster_mgr.planning.plan import Plan
 from cluster_mgr.scheduling.fair_share import Shares
-from cluster_mgr.scheduling.queue_quota import Want, divide
+from cluster_mgr.scheduling.queue_quota import QueueDemand, divide
 from lease_core import messages as m
 from lease_core.model.resources import UNIT
 from tests.cluster_mgr.test_recall import executor, hold, recalled
@@ -41,7 +41,7 @@ def test_deserved_shares(sim, total, queues, deserved):
 AMOUNTS = st.integers(0, 50) | st.integers(0, 2**40)
 
 
-@given(AMOUNTS, st.lists(st.builds(Want, st.floats(0.01, 100), AMOUNTS, AMOUNTS), max_size=6))
+@given(AMOUNTS, st.lists(st.builds(QueueDemand, st.floats(0.01, 100), AMOUNTS, AMOUNTS), max_size=6))
 def test_deserved_shares_keep_their_bounds_their_sum_and_their_weights(total, wants):
     deserved = divide(total, wants)
     floors = [min(want.guarantee, want.limit) for want in wants]
@@ -242,7 +242,7 @@ def test_a_gang_gives_up_ranks_above_its_minimum_but_not_its_queues_share(sim, m
     sim.submit("a", queue="a", ranks=8, min_ranks=minimum, gpus=1, preemptible=True)
     sim.submit("b", queue="b", ranks=2, gpus=2)
     sim.run(0.1)
-    assert sum(holding.recalled for holding in sim.head.machine.holdings) == evicted
+    assert sum(holding.recalled for holding in sim.head.machine.lease_table) == evicted
     assert ("Revoked for it" in sim.why("b")) == bool(evicted)
     sim.run(40)
     # Ranks cannot go on without their peers, so the gang starts again at the size that is left.
@@ -254,7 +254,7 @@ def test_a_gang_at_its_minimum_goes_whole(sim):
     sim.add("m"), sim.add("n")
     sim.submit("gang", nodes=2, preemptible=True), sim.submit("urgent", priority=1)
     sim.run(0.1)
-    assert sum(holding.recalled for holding in sim.head.machine.holdings) == 2
+    assert sum(holding.recalled for holding in sim.head.machine.lease_table) == 2
 
 
 STEPS = st.lists(
@@ -290,11 +290,11 @@ def test_a_discarded_plan_restores_the_view_and_the_shares_exactly(steps):
         if step == "allocate":
             plan.allocate(node, request(f"a{number}", **options))
         elif step == "promise":
-            plan.promise(node, request(f"p{pick}", **options))
+            plan.nomination(node, request(f"p{pick}", **options))
         elif step == "unpromise":
             plan.unpromise(f"p{pick}")
         else:
-            plan.evict(list(head.holdings)[pick])
+            plan.evict(list(head.lease_table)[pick])
         assert step == "unpromise" or snapshot() != before
     plan.discard()
     assert snapshot() == before

@@ -31,7 +31,7 @@ def test_l1_a_repeat_joins_an_ungranted_request(sim, node, home, state):
         client.request("l", inputs=inputs)
     assert node.leases == ({} if state == "queued" else {"l": state})
     sim.operator.ask(m.Uncordon("a"))
-    node.finish_fetches()
+    node.finish_pull_manager()
     node.start_workers()
     assert first.granted_on("l") == second.granted_on("l") == ["a"]
     assert (node.leases, len(node.workers)) == ({"l": "running"}, 1)

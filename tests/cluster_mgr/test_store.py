@@ -9,12 +9,12 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from cluster_mgr.head.__main__ import _Head
-from cluster_mgr.head.store import schema as store_module
+from cluster_mgr.head.store import schema
 from cluster_mgr.head.store.schema import MIGRATIONS, Changes, StoreError
 from cluster_mgr.head.store.sqlite import SqliteStore
-from cluster_mgr.head.store.writer import Keeper
+from cluster_mgr.head.store.writer import StoreWriter
 from cluster_mgr.store_effects import (
     AnswerWhenSaved,
     Save,
@@ -34,7 +34,7 @@ from lease_core.model.job_arrays import parse_array
 from lease_core.model.jobs import Command, LogChunk
 from lease_core.model.nodes import Mark, NodeSpec, NodeState
 from lease_core.model.queues import QueueSpec
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 from tests.sim.actors import actor_spec
 from tests.sim.cluster import job, request, room
 from tests.sim.services import service
@@ -78,10 +78,10 @@ def test_each_formats_fixture_opens_whole(tmp_path, version):
 @pytest.mark.parametrize("version", range(2, LATEST + 1))
 def test_the_fixtures_jobs_queues_and_logs_open_whole(tmp_path, version):
     with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
-        head = Coordinator(Random(0), 2000, store.load())
+        head = HeadState(Random(0), 2000, store.load())
         assert store.read_logs(m.ReadLogs("job-1")) == ([LogChunk(3, 1, 0, 0, True, b"no luck \xff\n")], 1)
     assert head.manager.shares.queues["research"] == QueueSpec.of("research", 3, {"gpus": 1}, {"memory": "1GiB"})
-    sweep, train, report = head.board.jobs.values()
+    sweep, train, report = head.job_controller.jobs.values()
     terms = {"queue": "research", "priority": -2, "preemptible": True, "grace_s": 5.0, "time_limit_s": 90.0}
     expected = job("train", ranks=2, min_ranks=1, gpus=1, labels={"zone": "!b"}, fenced=True, **terms)
     assert train.spec == replace(expected, command=Command((b"python", b"caf\xe9.py"), b"A=1\0B=2", b"/data", "USR1"))
@@ -93,7 +93,7 @@ def test_the_fixtures_jobs_queues_and_logs_open_whole(tmp_path, version):
 @pytest.mark.parametrize("version", range(3, LATEST + 1))
 def test_the_fixtures_actor_opens_whole(tmp_path, version):
     with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
-        (actor,) = Coordinator(Random(0), 2000, store.load()).actors.live.values()
+        (actor,) = HeadState(Random(0), 2000, store.load()).actors.live.values()
     spec = replace(actor_spec("actor-1", restarts=2, name="ledger", gpus=0.5), pins=("a",), env=(("A", "1"),))
     assert astuple(actor) == astuple(Actor(spec, "waiting", "it has left gpu-1", 1, 3, saved="state", pins=("b",)))
 
@@ -101,7 +101,7 @@ def test_the_fixtures_actor_opens_whole(tmp_path, version):
 @pytest.mark.parametrize("version", range(4, LATEST + 1))
 def test_the_fixtures_service_opens_whole(tmp_path, version):
     with contextlib.closing(SqliteStore(copy_fixture(tmp_path, version))) as store:
-        (kept,) = Coordinator(Random(0), 2000, store.load()).services.services.values()
+        (kept,) = HeadState(Random(0), 2000, store.load()).services.services.values()
     assert (kept.spec, kept.stable, kept.previous) == (service("v2", 2, partition=1, recovers_group=True), "v1", "v1")
     assert kept.templates["v1"] == service("v1").template
     members = [(e.ordinal, e.revision, e.replaced_by, e.is_serving, e.processes[0].port) for e in kept.members.values()]
@@ -112,7 +112,7 @@ def test_a_row_that_cannot_be_read_is_named(tmp_path):
     path = copy_fixture(tmp_path)
     execute(path, "UPDATE leaselet_jobs SET details = '{}'")
     with contextlib.closing(SqliteStore(path)) as store, pytest.raises(UnreadableRow, match="its jobs"):
-        Coordinator(Random(0), 0, store.load())
+        HeadState(Random(0), 0, store.load())
 
 
 def test_logs_are_rotated_by_item_and_in_all_and_go_with_their_job(tmp_path, monkeypatch):
@@ -141,7 +141,7 @@ def test_logs_are_rotated_by_item_and_in_all_and_go_with_their_job(tmp_path, mon
 def test_a_migration_is_all_or_nothing(tmp_path, monkeypatch, works):
     path = copy_fixture(tmp_path, 1)
     later = ["CREATE TABLE later (x INTEGER)", "INSERT INTO later VALUES (1)" if works else "NONSENSE"]
-    monkeypatch.setattr(store_module, "MIGRATIONS", [*MIGRATIONS, later])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*MIGRATIONS, later])
     with contextlib.nullcontext() if works else pytest.raises(StoreError):
         assert load(path) == IN_THE_FIXTURES
     assert execute(path, "SELECT version FROM leaselet_format") == [(len(MIGRATIONS) + 1 if works else 1,)]
@@ -173,15 +173,17 @@ def test_f4_a_store_that_cannot_be_trusted_is_refused_and_left_as_it_was(tmp_pat
 
 async def test_writes_are_grouped_and_a_failed_one_is_refused_and_kept(tmp_path):
     store, groups, answers = SqliteStore(tmp_path / "head.db"), [], asyncio.Queue()
-    keeper, write = Keeper(store), store.write
+    store_writer, write = StoreWriter(store), store.write
     store.write = lambda changes: (groups.append(len(changes)), write(changes))
-    await keeper.become_leader()
-    keeping = asyncio.create_task(keeper.keep(answers.put_nowait, None))
+    await store_writer.become_leader()
+    keeping = asyncio.create_task(store_writer.keep(answers.put_nowait, None))
 
     async def save(names):
         for name in names:
-            keeper.take(Save(name, replace(IN_THE_FIXTURES[0], spec=replace(GPU_SPEC, name=name), message="x" * 900)))
-        keeper.take(AnswerWhenSaved(Asker("link", 1), m.Done()))
+            store_writer.take(
+                Save(name, replace(IN_THE_FIXTURES[0], spec=replace(GPU_SPEC, name=name), message="x" * 900))
+            )
+        store_writer.take(AnswerWhenSaved(ReplyHandle("link", 1), m.Done()))
         return (await answers.get()).message.message
 
     assert (await save("abc"), groups, len(store.load().nodes)) == (m.Done(), [3], 3)
@@ -196,13 +198,13 @@ async def test_writes_are_grouped_and_a_failed_one_is_refused_and_kept(tmp_path)
 
 async def test_f4_a_job_that_cannot_be_stored_is_refused_and_nothing_is_launched_unstored(tmp_path):
     with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
-        keeper, sent, undone = Keeper(store), asyncio.Queue(), []
-        await keeper.become_leader()
+        store_writer, sent, undone = StoreWriter(store), asyncio.Queue(), []
+        await store_writer.become_leader()
         store._database.execute("PRAGMA max_page_count = 1")
-        keeping = asyncio.create_task(keeper.keep(sent.put_nowait, undone.append))
-        keeper.take(save_row(Table.JOBS, "job-1", "x" * 99_999))
-        keeper.take(SendWhenSaved("node", m.Stored(1)))
-        keeper.take(AnswerWhenSaved(Asker("link", 1), m.Done(), undo=m.CancelJob("job-1")))
+        keeping = asyncio.create_task(store_writer.keep(sent.put_nowait, undone.append))
+        store_writer.take(save_row(Table.JOBS, "job-1", "x" * 99_999))
+        store_writer.take(SendWhenSaved("node", m.Stored(1)))
+        store_writer.take(AnswerWhenSaved(ReplyHandle("link", 1), m.Done(), undo=m.CancelJob("job-1")))
         assert "not accepted" in (await sent.get()).message.message.message
         assert (undone, sent.empty()) == ([m.CancelJob("job-1")], True)
         store._database.execute("PRAGMA max_page_count = 10000")
@@ -214,11 +216,11 @@ async def test_a_head_whose_term_has_lapsed_places_nothing(tmp_path, monkeypatch
     with contextlib.closing(SqliteStore(tmp_path / "head.db")) as store:
         store.is_shared, clock = True, [0.0]
         monkeypatch.setattr("cluster_mgr.head.store.writer._now", lambda: clock[0])
-        keeper = Keeper(store)
-        await keeper.become_leader()
-    head = _Head(Coordinator(Random(0), 0), keeper, None, None)
-    link, outbox = head.open_link()
+        store_writer = StoreWriter(store)
+        await store_writer.become_leader()
+    head = _Head(HeadState(Random(0), 0), store_writer, None, None)
+    link, send_queue = head.open_link()
     # A standby waits 6 s, counted from no earlier than this head does.
     for clock[0], id in ((4.9, "in time"), (5.0, "too late")):
         head.carry_out(Send(link, m.Forward(request(id))))
-    assert [message.request.id for message in await outbox.take()] == ["in time"]
+    assert [message.request.id for message in await send_queue.take()] == ["in time"]

@@ -18,12 +18,12 @@ from playwright.sync_api import expect
 
 from cluster_mgr.head.store.schema import Changes
 from cluster_mgr.head.store.sqlite import SqliteStore
-from cluster_mgr.head.web import listener as door
-from cluster_mgr.head.web.signed_urls import Keys
+from cluster_mgr.head.web import listener
+from cluster_mgr.head.web.signed_urls import UrlSigner
 from cluster_mgr.store_effects import StoredNode
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.model.nodes import Mark, NodeSpec, NodeState
-from lease_core.process_config import HeadLaunch
+from lease_core.process_config import HeadConfig
 from tests.browser import CHROMIUM, chromium
 from tests.namespaces import Lan, why_unavailable
 from tests.processes import PATIENCE_S, Program, cli, fetch, reserved_address, states, wait_for
@@ -196,7 +196,7 @@ def test_every_route_needs_the_token_or_a_key_that_it_signed(cluster, client):
     url, token = url_of(cluster), cluster.env["LEASELET_TOKEN"]
     root, order = f"http://{urlsplit(url).netloc}/", b'{"node": "node-1"}'
     with mock.patch("time.time", return_value=time.time() - 7 * 86_400 - 1):
-        expired = Keys(token).for_page()
+        expired = UrlSigner(token).for_page()
     stretched = "9" + urlsplit(url).path.strip("/")
     only_metrics = url_of(cluster, "--metrics").removesuffix("metrics")
     assert token not in url + only_metrics
@@ -204,7 +204,7 @@ def test_every_route_needs_the_token_or_a_key_that_it_signed(cluster, client):
         assert fetch(url + route).status == fetch(root + route, {"Authorization": f"Bearer {token}"}).status == 200
         assert fetch(root + route, {"Authorization": f"Bearer {token}x"}).status == 401
         assert fetch(only_metrics + route).status == (200 if route == "metrics" else 401)
-    for base in (root, *(f"{root}{key}/" for key in (expired, stretched, Keys("other").for_page(), "%C3%A9-%ff"))):
+    for base in (root, *(f"{root}{key}/" for key in (expired, stretched, UrlSigner("other").for_page(), "%C3%A9-%ff"))):
         assert {fetch(base + route).status for route in (*ROUTES, "api/logs?id=job-1")} == {401}
         assert {fetch(f"{base}api/{verb}", AS_JSON, order).status for verb in ("drain", "cordon", "uncordon")} == {401}
     assert fetch(f"{only_metrics}api/drain", AS_JSON, order).status == 401
@@ -241,8 +241,10 @@ def test_a_port_in_use_is_an_error(tmp_path):
 
 def test_a_standby_whose_usual_port_was_taken_meanwhile_picks_another(monkeypatch):
     with reserved_address() as usual:
-        monkeypatch.setattr(door, "DEFAULT_WEB_PORT", int(usual.split(":")[1]))
-        active, standby = (door.Door(HeadLaunch(token="t", listen=":7470"), Security("t")) for _ in range(2))
+        monkeypatch.setattr(listener, "DEFAULT_WEB_PORT", int(usual.split(":")[1]))
+        active, standby = (
+            listener.LazyHttpListener(HeadConfig(token="t", listen=":7470"), ChannelCredentials("t")) for _ in range(2)
+        )
         active.open(), standby.open()
     assert active.url == f"http://{usual}" != standby.url
     socket.create_connection(("127.0.0.1", urlsplit(standby.url).port)).close()

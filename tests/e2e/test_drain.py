@@ -132,7 +132,7 @@ def test_d8_odd_drains(start):
 def test_d9_sigterm_to_the_clients_home(start, gate):
     cluster = start(2, cpus=1)
     client, home = cluster.client(), cluster.nodes[0]
-    assert client._session.router.home == home.address
+    assert client._session.client_state.home == home.address
     futures = [client.executor(rerun=False).submit(gate, n) for n in range(1, 7)]
     gate.wait_for(2)
     wait_for(lambda: len(queued(client)) == 4)

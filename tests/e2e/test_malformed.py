@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from lease_core import messages as m
 from lease_core.model.leases import Shape
 from lease_core.model.nodes import NodeLoad, NodeSpec, NodeState
-from lease_core.model.resources import Demand
+from lease_core.model.resources import ResourceRequest
 from lease_core.rpc import codec
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
@@ -145,7 +145,7 @@ BAD_MESSAGES = st.one_of(
     BAD_NUMBERS.map(lambda ttl_s: m.Forward(request("l", ttl_s=ttl_s))),
     BAD_IDS.map(lambda id: m.Request(request(id))),
     BAD_IDS.map(m.Cancel),
-    st.integers(-(2**40), -1).map(lambda cpus: m.Forward(replace(request("l"), shape=Shape(Demand(cpus))))),
+    st.integers(-(2**40), -1).map(lambda cpus: m.Forward(replace(request("l"), shape=Shape(ResourceRequest(cpus))))),
     st.just(m.Request(request("l", labels={"k": "in("}))),
     BAD_NUMBERS.map(lambda deadline_s: m.Ask(1, m.Drain("node-1", deadline_s=deadline_s))),
     st.just(m.Ask(1, m.Drain("node-1", reason="boredom"))),

@@ -139,7 +139,9 @@ def test_the_readmes_two_machines(lan, tmp_path):
     """Its commands as they stand, on hosts whose names resolve to nothing."""
     one, two = lan.host(), lan.host()
     (source,) = (text for text in blocks("sh", PAGES[:1]).values() if "leaselet head" in text)
-    head_line, agent_line, run_line, drain_line = (line.split("#")[0].strip() for line in source.splitlines() if line)
+    head_session, agent_line, run_line, drain_line = (
+        line.split("#")[0].strip() for line in source.splitlines() if line
+    )
     lasts_until_moved = "time.sleep(999 * (os.environ['LEASELET_ATTEMPT'] == '1'))"
     (tmp_path / "train.py").write_text(f"import os, time; print(os.uname().nodename, flush=True); {lasts_until_moved}")
     with contextlib.ExitStack() as stack:
@@ -150,7 +152,7 @@ def test_the_readmes_two_machines(lan, tmp_path):
             stack.callback((program := Program([*host.inside, *typed], env, cwd=tmp_path)).stop)
             return program
 
-        assert type_at(one, head_line).line().startswith(f"The head is at {one.ip}:7470.")
+        assert type_at(one, head_session).line().startswith(f"The head is at {one.ip}:7470.")
         agent_line = agent_line.replace("HEAD", one.ip).replace("...", (tmp_path / "one/token").read_text().strip())
         for host, name in ((one, "one"), (two, "two")):
             type_at(host, agent_line, name).log_until("joined")

@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from lease_core.rpc import link_stub as links
+from lease_core.rpc import link_stub
 from lease_core.rpc.gen import leaselet_internal_pb2
 from lease_core.rpc.gen import leaselet_v1_pb2 as pb
 from lease_core.rpc.gen.leaselet_v1_pb2_grpc import LeaseletStub
@@ -152,8 +152,8 @@ def test_f5_every_rpc_needs_the_token(bare_channel, metadata):
     paths = [f"/{service.full_name}/{method.name}" for service in services for method in service.methods]
     for path in [
         *paths,
-        f"/{links.SERVICE}/Open",
-        f"/{links.SERVICE}/Exchange",
+        f"/{link_stub.SERVICE}/Open",
+        f"/{link_stub.SERVICE}/Exchange",
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
     ]:
         replies = bare_channel.stream_stream(path)(iter([b""]), metadata=metadata)

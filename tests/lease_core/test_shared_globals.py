@@ -8,7 +8,7 @@ import pytest
 
 from lease_core.calls.catalog import Catalog
 from lease_core.calls.wire import Setup
-from leaselet._dispatch.in_flight import Knowledge
+from leaselet._dispatch.in_flight import SentDefinitions
 from node_agent.worker.namespace import Namespace
 
 NAMES = "abcdef"
@@ -74,13 +74,13 @@ def test_seeds(monkeypatch, first):
     for seed in range(first, first + 50):
         rng = random.Random(seed)
         script, catalog = Script(rng), Catalog()
-        workers = [(Namespace(), sys.modules["__main__"], Knowledge()) for _ in range(2)]
+        workers = [(Namespace(), sys.modules["__main__"], SentDefinitions()) for _ in range(2)]
         for step in range(25):
             for _ in range(rng.randrange(3)):
                 script.change()
             sys.modules["__main__"], function = script.module, script.function()
             bundle = catalog.bundle(function)
-            namespace, sys.modules["__main__"], knowledge = rng.choice(workers)
-            if news := knowledge.news([bundle], SETUP):
+            namespace, sys.modules["__main__"], sent_definitions = rng.choice(workers)
+            if news := sent_definitions.news([bundle], SETUP):
                 namespace.learn(*news[:3])
             assert shape(namespace.function(bundle.id)(), {}) == shape(function(), {}), (seed, step)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from lease_core import messages
 from lease_core.addresses import split_address
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.labels import check_selectors
 from lease_core.model.leases import TRANSITIONS
 from lease_core.quantities import parse_duration, parse_size
@@ -115,7 +115,7 @@ def test_the_manuals_state_table_is_the_codes():
 
 
 def test_recent_keeps_at_least_the_newer_half_and_never_more_than_its_bound():
-    recent = Recent(10)
+    recent = ExpiringMap(10)
     for number in range(100):
         recent.put(number, str(number))
         kept = [key for key in range(100) if key in recent]

@@ -12,7 +12,7 @@ from lease_core.model.actors import ActorInfo, ActorState
 from lease_core.model.leases import EndCause
 from leaselet._dispatch.actor_caller import ActorCaller
 from leaselet._dispatch.calls import Call, Cost, Fail, Resolve
-from leaselet._dispatch.client_state import Router
+from leaselet._dispatch.client_state import ClientState
 
 DEAD = ActorInfo("a", ActorState.DEAD, "it crashed")
 RESTARTING = ActorInfo("a", ActorState.WAITING, crashes=1)
@@ -21,19 +21,19 @@ RESTARTING = ActorInfo("a", ActorState.WAITING, crashes=1)
 @pytest.fixture
 def caller():
     """With three calls out."""
-    router = Router("me", "head", [], m.Welcome("", "", ()), 0)
-    caller = ActorCaller(router, "me.1", "a", "actor a", is_maker=True, owns=True)
+    client_state = ClientState("me", "head", [], m.Welcome("", "", ()), 0)
+    caller = ActorCaller(client_state, "me.1", "a", "actor a", is_maker=True, owns=True)
     for name in ("finished", "crashed", "unstarted"):
         caller.pending.append(call := Call(Future(), None, b"arguments", Cost()))
         call.method = call.future.name = name
     caller.on_news(ActorInfo("a", ActorState.RUNNING, lease_id="a.1", address="node"), 0)
-    router.advance(0)
+    client_state.advance(0)
     return caller
 
 
 def outcomes(caller, now):
     found = {}
-    for effect in caller._router.advance(now, is_tick=True):
+    for effect in caller._client_state.advance(now, is_tick=True):
         if isinstance(effect, Resolve):
             found |= {future.name: pickle.loads(blob) for future, _, blob in effect.outcomes}
         elif isinstance(effect, Fail):
@@ -46,8 +46,8 @@ def test_the_nodes_account_counts_although_the_heads_news_came_first(caller, new
     caller.on_news(news, 0)
     assert outcomes(caller, 0) == {}
     value = pickle.dumps(7)
-    caller._router.on_message("node", m.Results("a.1", RECORD.pack(1, VALUE, 0, len(value)) + value), 0.1)
-    caller._router.on_message("node", m.Ended("a.1", EndCause.TIME_LIMIT, last_started=2), 0.1)
+    caller._client_state.on_message("node", m.Results("a.1", RECORD.pack(1, VALUE, 0, len(value)) + value), 0.1)
+    caller._client_state.on_message("node", m.Ended("a.1", EndCause.TIME_LIMIT, last_started=2), 0.1)
     assert outcomes(caller, 0.1) == {"finished": 7, "crashed": leaselet.TimeLimitExceeded, **rest}
 
 

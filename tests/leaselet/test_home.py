@@ -1,7 +1,7 @@
 import pytest
 
 import leaselet
-from leaselet._connection import discovery as _home
+from leaselet._connection import discovery
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from leaselet._connection import discovery as _home
 )
 def test_a_token_file_as_editors_save_it(tmp_path, saved):
     (tmp_path / "token").write_bytes(saved)
-    assert _home.read_token(tmp_path / "token") == "abc123"
+    assert discovery.read_token(tmp_path / "token") == "abc123"
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def test_a_token_file_as_editors_save_it(tmp_path, saved):
 def test_a_bad_token_file_is_named_but_not_shown(tmp_path, saved, words):
     (tmp_path / "token").write_bytes(saved)
     with pytest.raises(leaselet.AuthError, match=words) as caught:
-        _home.read_token(tmp_path / "token")
+        discovery.read_token(tmp_path / "token")
     assert str(tmp_path) in str(caught.value) and "secret" not in str(caught.value)
 
 
@@ -26,16 +26,16 @@ def test_a_bad_token_file_is_named_but_not_shown(tmp_path, saved, words):
     ("saved", "words"), [("{", "is damaged"), ("[]", "is damaged"), ('{"format": 2}', "newer Leaselet")]
 )
 def test_a_cluster_file_that_cannot_be_read(saved, words):
-    (_home.make_home() / "cluster.json").write_text(saved)
+    (discovery.make_home() / "cluster.json").write_text(saved)
     with pytest.raises(leaselet.LeaseletError, match=words):
         leaselet.connect()
 
 
 def test_arguments_come_before_the_environment_and_that_before_the_home(monkeypatch):
-    saved = _home.ensure_token(_home.token_path())
-    assert _home.find_cluster(None, None) == ("127.0.0.1:7470", saved)
-    _home.write_background(_home.Background("127.0.0.1:1", []))
-    assert _home.find_cluster(None, None) == ("127.0.0.1:1", saved)
+    saved = discovery.ensure_token(discovery.token_path())
+    assert discovery.find_cluster(None, None) == ("127.0.0.1:7470", saved)
+    discovery.write_background(discovery.Background("127.0.0.1:1", []))
+    assert discovery.find_cluster(None, None) == ("127.0.0.1:1", saved)
     monkeypatch.setenv("LEASELET_ADDRESS", "127.0.0.1:2"), monkeypatch.setenv("LEASELET_TOKEN", "set")
-    assert _home.find_cluster(None, None) == ("127.0.0.1:2", "set")
-    assert _home.find_cluster("127.0.0.1:3", "given") == ("127.0.0.1:3", "given")
+    assert discovery.find_cluster(None, None) == ("127.0.0.1:2", "set")
+    assert discovery.find_cluster("127.0.0.1:3", "given") == ("127.0.0.1:3", "given")

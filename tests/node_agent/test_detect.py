@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from lease_core.model.resources import UNIT
-from lease_core.process_config import AgentLaunch
+from lease_core.process_config import AgentConfig
 from node_agent.detect import cgroups, gpus, sizes
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -75,7 +75,7 @@ def test_the_tighter_of_the_machine_and_its_cgroup_holds(monkeypatch, quota, lim
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Memory", (), {"total": GIB}))
     monkeypatch.setattr(cgroups, "cpu_quota", lambda: quota)
     monkeypatch.setattr(cgroups, "memory_limit_bytes", lambda: limit)
-    total, _ = sizes.totals(AgentLaunch(token="", head="", gpus=0))
+    total, _ = sizes.totals(AgentConfig(token="", head="", gpus=0))
     assert (total.cpus, total.memory, total.slots) == (cpus * UNIT, min(GIB, limit or GIB), 64)
 
 

@@ -26,7 +26,7 @@ def fill_with_ungranted(sim, home):
 def test_d1_ungranted_leases_wait_in_silence_for_a_newcomer(sim, home, sent_to):
     node, client = fill_with_ungranted(sim, home)
     assert sim.drain("a", to=sent_to).drain.requeued == 2
-    assert (node.leases, node.machine.fetches._awaited) == ({}, {})
+    assert (node.leases, node.machine.pull_manager._awaited) == ({}, {})
     node.start_workers()
     sim.run(120)
     assert (client.inbox, sorted(sim.queued())) == ([], sorted(WAITING))
@@ -40,7 +40,7 @@ def test_d2_they_are_granted_on_the_same_node_after_an_uncordon(sim, home):
     sim.drain("a")
     sim.run(120)
     sim.operator.ask(m.Uncordon("a"))
-    node.finish_fetches(), node.start_workers()
+    node.finish_pull_manager(), node.start_workers()
     for id in WAITING:
         assert client.claim(id) == "a"
         client.give_back(id)

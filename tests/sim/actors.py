@@ -30,7 +30,7 @@ class Instance:
     def run(self, sender, number, method, argument):
         if method == START:
             recipe, saved, self.life = argument
-            assert {recipe, saved or recipe} <= self.agent.machine.fetches.cached, "it started without its inputs"
+            assert {recipe, saved or recipe} <= self.agent.machine.pull_manager.cached, "it started without its inputs"
             self.log, self.callers = pickle.loads(self.net.contents[saved]) if saved else ([], Callers())
             return VALUE, b"[]"
         if method == SAVE:
@@ -50,7 +50,7 @@ class Handle:
         self.client, self.futures = client, {}
         self.caller = ActorCaller(client.machine, client.address, actor_id, actor_id, False, owns)
         client.machine.adopt(self.caller)
-        client.apply(client.machine.head_line.watch(self.caller))
+        client.apply(client.machine.head_session.watch(self.caller))
 
     def add(self):
         name = f"{self.client.address}:{len(self.futures):03}"

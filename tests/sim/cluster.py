@@ -6,7 +6,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from cluster_mgr.objects.directory import DeleteBlob
 from cluster_mgr.store_effects import AnswerWhenSaved, Save, Saved, SaveLog, SaveRow, SendWhenSaved, StoreEffect, Table
 from lease_core import limits
@@ -17,25 +17,25 @@ from lease_core.model.jobs import Command, Gang, JobSpec, Layout
 from lease_core.model.leases import OCCUPYING, Account, EndCause, LeaseKind, LeaseRequest, LeaseState, Shape, Strategy
 from lease_core.model.nodes import DrainReason, NodeSpec
 from lease_core.model.queues import QueueSpec
-from lease_core.model.resources import UNIT, Demand, Room, custom_amounts
+from lease_core.model.resources import UNIT, NodeResources, ResourceRequest, custom_amounts
 from local_mgr import effects as e
-from node_agent.core.actor_host import AsClient, Upload, is_seat
+from node_agent.core.actor_host import AsClient, UploadActorState, is_seat
 from node_agent.core.command_manager import FindPorts, RunCommand, SignalCommand
-from node_agent.core.node_manager import HEAD, Exit, ExtendFences, Node
+from node_agent.core.node_manager import HEAD, Exit, ExtendFences, NodeManager
 from node_agent.core.peer_view import peer_address
 from node_agent.core.pull_manager import Download, Evict
 from tests.sim.network import Host, Network
 
 
 def room(cpus=1, gpus=0, memory=2**34, slots=64, resources=None):
-    return Room(round(cpus * UNIT), (UNIT,) * gpus, memory, slots, custom_amounts(resources))
+    return NodeResources(round(cpus * UNIT), (UNIT,) * gpus, memory, slots, custom_amounts(resources))
 
 
 def request(
     id, cpus=1, gpus=0, memory=None, resources=None, labels=None, strategy="hybrid", node="", python="", **rest
 ):
     selectors = tuple(sorted((labels or {}).items()))
-    shape = Shape(Demand.of(cpus, gpus, memory, resources), selectors, Strategy(strategy), node, python)
+    shape = Shape(ResourceRequest.of(cpus, gpus, memory, resources), selectors, Strategy(strategy), node, python)
     terms = {name: rest.pop(name) for name in Account.__slots__ if name in rest}
     account = Account(**{"user": "user", "owner": "owner"} | terms)
     kind = LeaseKind.EXECUTOR if account.holder else LeaseKind.RAW
@@ -56,7 +56,9 @@ def check_ledger(ledger):
     for lease in held:
         expected = expected.take(lease.request.shape.demand, () if lease.is_paused else lease.devices)
     lent = sum(lease.lent_cpus for lease in held)
-    assert ledger.free == Room(expected.cpus + lent, expected.gpus, expected.memory, expected.slots, expected.custom)
+    assert ledger.free == NodeResources(
+        expected.cpus + lent, expected.gpus, expected.memory, expected.slots, expected.custom
+    )
     assert min((*expected.gpus, expected.memory, *dict(expected.custom).values())) >= 0, "overcommitted"
 
 
@@ -79,7 +81,7 @@ class HeadHost(Host):
 
     def __init__(self, net, random, disk):
         saved = Saved([node for _, node in sorted(disk.nodes.items())], disk.rows, sorted(disk.blobs))
-        super().__init__(net, "head", Coordinator(random, net.now, saved))
+        super().__init__(net, "head", HeadState(random, net.now, saved))
         self.disk = disk
         self._unwritten = []
         self._written_at = 0.0
@@ -108,7 +110,7 @@ class HeadHost(Host):
                 self.disk.write(effect)
         for effect in effects:
             if isinstance(effect, AnswerWhenSaved):
-                super().carry_out(effect.asker.answer(effect.message))
+                super().carry_out(effect.reply_handle.answer(effect.message))
             elif isinstance(effect, SendWhenSaved):
                 super().carry_out(Send(effect.link, effect.message))
 
@@ -117,7 +119,7 @@ class AgentHost(Host):
     has_slow_exits = False
 
     def __init__(self, net, spec, random):
-        super().__init__(net, spec.address, Node(spec, "head", random))
+        super().__init__(net, spec.address, NodeManager(spec, "head", random))
         self.name = spec.name
         # While set, workers do not come up, so that a test can catch a lease in `starting`.
         self.holds_starts = False
@@ -154,7 +156,7 @@ class AgentHost(Host):
     def finish_download(self):
         order = self.downloads.pop(0)
         source = self.net.hosts[order.address or "head"]
-        has = source.machine.fetches.cached if order.address else source.disk.blobs
+        has = source.machine.pull_manager.cached if order.address else source.disk.blobs
         if source.is_alive and order.blob_id in has and not self.net.cut_off & {self.address, source.address}:
             self.downloaded.append((order.blob_id, source.address))
             self.event("on_blob_stored", order.blob_id)
@@ -169,7 +171,7 @@ class AgentHost(Host):
         elif self.machine.local.granted(order.lease_id):
             self.later(lambda: self._upload(order), 0.2)
 
-    def finish_fetches(self):
+    def finish_pull_manager(self):
         self.holds_downloads = False
         while self.downloads:
             self.finish_download()
@@ -207,7 +209,7 @@ class AgentHost(Host):
                 self.event("on_seat_message", link, effect.message)
             case AsClient():
                 self.receive(effect.link, effect.message)
-            case Upload():
+            case UploadActorState():
                 self.later(lambda: self._upload(effect), self.net.delay())
             case e.StartWorker(worker=worker):
                 self.workers.add(worker)
@@ -238,7 +240,7 @@ class AgentHost(Host):
                 if not self.holds_downloads:
                     self.later(self.finish_download, self.net.delay())
             case Evict():
-                self.machine.fetches.on_evicted(effect.blob_id)
+                self.machine.pull_manager.on_evicted(effect.blob_id)
             case e.AttachWorker() | e.WarnWorker() | ExtendFences():
                 pass
             case Exit():

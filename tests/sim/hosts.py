@@ -9,8 +9,8 @@ from lease_core.calls.wire import RECORD, VALUE, Bundle, Definition
 from lease_core.effects import CloseLink, Log, Send
 from lease_core.model.leases import EndCause
 from leaselet._dispatch.calls import Call, Cost, Dial, Fail, Notify, Resolve
-from leaselet._dispatch.client_state import Router
-from leaselet._dispatch.executor_leases import Pool
+from leaselet._dispatch.client_state import ClientState
+from leaselet._dispatch.executor_leases import ExecutorLeases
 from local_mgr import effects as e
 from node_agent.core.actor_host import is_seat
 from node_agent.core.command_manager import RunCommand, SignalCommand
@@ -167,13 +167,13 @@ class WorkingAgent(AgentHost):
 
 class PoolClient(Host):
     def __init__(self, net, address, home, agents):
-        super().__init__(net, address, Router(address, home, [], m.Welcome("head", "", agents), net.now))
+        super().__init__(net, address, ClientState(address, home, [], m.Welcome("head", "", agents), net.now))
         self.pools, self.futures, self.closed = [], {}, 0
         self._tick_at = 0.0
         self.carry_out(Dial(home))
 
     def add_pool(self, settings):
-        self.pools.append(Pool(self.machine, settings, None, self._on_closed))
+        self.pools.append(ExecutorLeases(self.machine, settings, None, self._on_closed))
         self.machine.adopt(self.pools[-1])
         self.pools[-1].cost = Cost()
 
@@ -183,7 +183,7 @@ class PoolClient(Host):
         self.apply(self.machine.wake(pool))
 
     def reload_a_module(self, pool):
-        pool.feeder.setup = pool.feeder.setup._replace(reloads=pool.feeder.setup.reloads + 1)
+        pool.batcher.setup = pool.batcher.setup._replace(reloads=pool.batcher.setup.reloads + 1)
 
     def shut_down(self):
         for pool in self.pools:

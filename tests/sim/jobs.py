@@ -83,15 +83,15 @@ class JobClient(Caller):
         self.finished[self._rank(order)] = int(order.variables.get("WORLD_SIZE", 1))
         return self.codes[self._spec(order).key]
 
-    def unfinished(self, board):
-        live = [f"{found.id} has not ended" for found in board.jobs.values() if not found.has_ended]
+    def unfinished(self, job_controller):
+        live = [f"{found.id} has not ended" for found in job_controller.jobs.values() if not found.has_ended]
         return live + [f"{self.asks[number]} has no answer" for number in self.unanswered]
 
-    def check_the_end(self, board, disk):
+    def check_the_end(self, job_controller, disk):
         for key, id in self.ids.items():
-            assert id in board.jobs and board.jobs[id].spec.key == key, f"acknowledged {id} was lost"
-            found, spec = board.jobs[id], self.specs[key]
-            is_let_down = any(board.jobs[other].progress.state != "succeeded" for other in spec.after)
+            assert id in job_controller.jobs and job_controller.jobs[id].spec.key == key, f"acknowledged {id} was lost"
+            found, spec = job_controller.jobs[id], self.specs[key]
+            is_let_down = any(job_controller.jobs[other].progress.state != "succeeded" for other in spec.after)
             expected = "cancelled" if is_let_down else "failed" if self.codes[key] else "succeeded"
             assert found.progress.state in (expected, key in self.cancelled and "cancelled"), (id, found.progress)
             if found.progress.state == "succeeded":

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from lease_core import messages as m
 from lease_core.model.nodes import DrainReason, Mark
 from lease_core.model.queues import QueueSpec
-from leaselet._dispatch.executor_leases import PoolSettings
+from leaselet._dispatch.executor_leases import LeaseSettings
 from tests.sim.actors import Handle, actor_spec, check_logs, create
 from tests.sim.cluster import Cluster, check_ledger, request
 from tests.sim.hosts import PoolClient, RawClient, WorkingAgent
@@ -152,7 +152,7 @@ class Scenario(Cluster):
             wanted = request("", owner=client.address, holder=f"{client.address}.{holder}", grace_s=1, **terms)
             shape = replace(wanted.shape, fenced=is_fenced)
             wanted = replace(wanted, shape=shape, infeasible_after_s=None, reuse_worker=not is_fenced)
-            client.add_pool(PoolSettings(wanted, max_workers=random.randint(1, 4), retries=99, rerun=rerun))
+            client.add_pool(LeaseSettings(wanted, max_workers=random.randint(1, 4), retries=99, rerun=rerun))
         if random.random() < 0.3:
             shape = random.choice([{}, {"gpus": 0.6}, {"gpus": 1}])
             add_elastic_pool(client, f"{client.address}.elastic", random.choice([0, 5]), random.random() < 0.7, **shape)
@@ -309,20 +309,22 @@ class Scenario(Cluster):
             for client in self.clients
             if client.is_alive and client.closed < len(client.pools)
         ]
-        left += self.jobs.unfinished(head.board) + ["the head is down"] * (not self.head.is_alive)
+        left += self.jobs.unfinished(head.job_controller) + ["the head is down"] * (not self.head.is_alive)
         left += [f"{id} lives on" for id in (*head.actors.live, *head.services.services)]
         left += [f"{id} has no reply" for id in self.raw.open]
         for agent in self.agents.values():
-            if agent.is_alive and (agent.leases or agent.machine.cluster.tickets):
-                left.append(f"{agent.name} holds {agent.leases} and {list(agent.machine.cluster.tickets)}")
-        if self.head.is_alive and (head.manager.tickets or list(head.holdings) or head.manager.shares._held):
-            left.append(f"the head holds {list(head.manager.tickets)} and counts {head.manager.shares._held}")
+            if agent.is_alive and (agent.leases or agent.machine.cluster.pending_requests):
+                left.append(f"{agent.name} holds {agent.leases} and {list(agent.machine.cluster.pending_requests)}")
+        if self.head.is_alive and (
+            head.manager.pending_requests or list(head.lease_table) or head.manager.shares._held
+        ):
+            left.append(f"the head holds {list(head.manager.pending_requests)} and counts {head.manager.shares._held}")
         return left
 
     def _check_the_end(self):
         assert not self._unfinished(), self._unfinished()
         check_logs(self._live_handles(), may_crash=self.faults is HARSH)
-        self.jobs.check_the_end(self.head.machine.board, self.disk)
+        self.jobs.check_the_end(self.head.machine.job_controller, self.disk)
         for client in filter(lambda client: client.is_alive, self.clients):
             for name, future in client.futures.items():
                 if error := future.exception(0):

@@ -10,8 +10,8 @@ from lease_core.model.jobs import Command
 from lease_core.model.leases import LeaseKind
 from lease_core.model.services import Probe, Role, ServiceSpec, Template
 from leaselet._dispatch.calls import Call, Cost
-from leaselet._dispatch.elastic_leases import ElasticPool, Hooks
-from leaselet._dispatch.executor_leases import PoolSettings
+from leaselet._dispatch.elastic_leases import ElasticLeases, Hooks
+from leaselet._dispatch.executor_leases import LeaseSettings
 from tests.sim.cluster import request
 from tests.sim.hosts import BUNDLE
 
@@ -39,13 +39,13 @@ def add_elastic_pool(client, name, remaining, suspends=True, hold_s=0.5, least=0
     wanted = replace(
         request(name, owner=client.address, holder=name, infeasible_after_s=None, **options), kind=LeaseKind.MEMBER
     )
-    settings = PoolSettings(replace(wanted, reuse_worker=False), retries=99)
+    settings = LeaseSettings(replace(wanted, reuse_worker=False), retries=99)
     report = m.PoolReport(name, wanted, remaining, least, most)
-    pool = ElasticPool(client.machine, settings, report, hold_s, None, client._on_closed)
+    pool = ElasticLeases(client.machine, settings, report, hold_s, None, client._on_closed)
     hooks = ["start", *["suspend", "resume"] * suspends]
     pool.hooks = Hooks(*(Call(Future(), BUNDLE, pickle.dumps((f"hook {hook}", 0.01)), Cost()) for hook in hooks))
     pool.cost = Cost()
     client.pools.append(pool)
     client.machine.adopt(pool)
-    client.apply(client.machine.head_line.report(pool))
+    client.apply(client.machine.head_session.report(pool))
     return pool

@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster_mgr.control import api_handler as desk
+from cluster_mgr.control import api_handler
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.workloads.actors.controller import Actors
+from cluster_mgr.workloads.actors.controller import ActorController
 from cluster_mgr.workloads.jobs import attempts
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.calls.callers import Caller
 from lease_core.effects import Send
-from lease_core.messages.resend_buffer import Journal
-from lease_core.model.resources import Room
-from node_agent.core.command_manager import Foreman
-from node_agent.core.node_manager import Node
+from lease_core.messages.resend_buffer import ResendBuffer
+from lease_core.model.resources import NodeResources
+from node_agent.core.command_manager import CommandManager
+from node_agent.core.node_manager import NodeManager
 from tests.sim.scenario import Scenario
 
 SEEDS = 500
@@ -50,7 +50,7 @@ def drops_starting_leases(self):
     return len(cancelled), effects
 
 
-def ignores_memory(self, demand, lacks=Room.lacks):
+def ignores_memory(self, demand, lacks=NodeResources.lacks):
     return [name for name in lacks(self, demand) if name != "memory"]
 
 
@@ -59,19 +59,24 @@ def forgets_what_was_sent(self, link, closed=ClusterLeaseManager.on_link_closed)
     return closed(self, link)
 
 
-def replies_twice(self, ticket, message, reply=ClusterLeaseManager.reply):
-    return reply(self, ticket, message) * (1 + bool(ticket.rejections))
+def replies_twice(self, pending, message, reply=ClusterLeaseManager.reply):
+    return reply(self, pending, message) * (1 + bool(pending.rejections))
 
 
 BUGS = {
-    "a drain drops starting leases": (Node, "_requeue_ungranted", drops_starting_leases, "not done|no reply|holds"),
+    "a drain drops starting leases": (
+        NodeManager,
+        "_requeue_ungranted",
+        drops_starting_leases,
+        "not done|no reply|holds",
+    ),
     "a drain leaves starting leases to be granted": (
-        Node,
+        NodeManager,
         "_requeue_ungranted",
         lambda _: (0, []),
         "granted while|cannot go",
     ),
-    "admission ignores memory": (Room, "lacks", ignores_memory, "overcommitted"),
+    "admission ignores memory": (NodeResources, "lacks", ignores_memory, "overcommitted"),
     "a broken link's requests are not taken back": (
         ClusterLeaseManager,
         "on_link_closed",
@@ -80,9 +85,9 @@ BUGS = {
     ),
     "a requeued request is answered twice": (ClusterLeaseManager, "reply", replies_twice, "second final reply"),
     "a mark is acknowledged before it is stored": (
-        desk,
+        api_handler,
         "_acknowledge",
-        lambda asker, _, answer: asker.answer(answer),
+        lambda reply_handle, _, answer: reply_handle.answer(answer),
         "before it was stored",
     ),
     "a launch does not wait for the store": (
@@ -92,13 +97,18 @@ BUGS = {
         "started twice|overlaps|lost its log|retries",
     ),
     "a drain drops a prepared rank": (
-        Foreman,
+        CommandManager,
         "on_requeued",
         lambda self, lease: self._runs.pop(lease.id),
         "has not ended",
     ),
     "an actor forgets what it has run": (Caller, "begin", lambda *_: True, "repeated or reordered"),
-    "a moving actor's state is not kept": (Actors, "_keep_state", lambda *_: None, "state was lost|has forked"),
+    "a moving actor's state is not kept": (
+        ActorController,
+        "_keep_state",
+        lambda *_: None,
+        "state was lost|has forked",
+    ),
     "a fenced call runs again at once": (limits, "FENCED_RERUN_S", 0, "overlaps itself"),
 }
 
@@ -121,7 +131,7 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
 
 @given(st.lists(st.sampled_from(["send", "send large", "deliver", "acknowledge", "break"]), max_size=80))
 def test_a_resumed_link_loses_repeats_and_reorders_nothing(steps):
-    sender, receiver = Journal(), Journal()
+    sender, receiver = ResendBuffer(), ResendBuffer()
     sent, arrived, wire, acks = [], [], [], []
     for step in [*steps, "break", *["deliver"] * len(steps)]:
         if step.startswith("send"):

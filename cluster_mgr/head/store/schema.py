@@ -11,7 +11,7 @@ from cluster_mgr.workloads.services.replicas import PREFIX
 from lease_core.messages import ReadLogs
 from lease_core.model.jobs import LogChunk
 from lease_core.model.nodes import Mark, NodeSpec, NodeState
-from lease_core.model.resources import UNIT, Room
+from lease_core.model.resources import UNIT, NodeResources
 
 # The statements that lead from each format to the next. A released entry never changes, and each
 # format has a fixture in tests/fixtures.
@@ -176,7 +176,7 @@ def _details(node: StoredNode) -> str:
 def _read_node(name: str, state: str, mark: str, details: str) -> StoredNode:
     saved = json.loads(details)
     gpu_ids, custom, labels = tuple(saved["gpu_ids"]), saved["custom"].items(), saved["labels"].items()
-    total = Room(saved["cpus"], (UNIT,) * len(gpu_ids), saved["memory"], saved["slots"], tuple(sorted(custom)))
+    total = NodeResources(saved["cpus"], (UNIT,) * len(gpu_ids), saved["memory"], saved["slots"], tuple(sorted(custom)))
     spec = NodeSpec(
         name, saved["incarnation"], saved["address"], total, gpu_ids, tuple(sorted(labels)), saved["python"]
     )

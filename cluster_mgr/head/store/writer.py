@@ -36,7 +36,7 @@ def _now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Keeper:
+class StoreWriter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._log = structlog.get_logger()
@@ -112,12 +112,12 @@ class Keeper:
                 send(Send(order.link, order.message))
             for answer in waiting:
                 if isinstance(answer, AnswerWithLogs):
-                    send(answer.asker.answer(await self._read_logs(answer, is_behind=bool(failure))))
+                    send(answer.reply_handle.answer(await self._read_logs(answer, is_behind=bool(failure))))
                 elif not failure:
-                    send(answer.asker.answer(answer.message))
+                    send(answer.reply_handle.answer(answer.message))
                 else:
                     fate = "that was not accepted" if answer.undo else "that is in force, but may not outlast a restart"
-                    send(answer.asker.answer(Refused(ErrorCode.STORE_FAILED, f"{fate}: {failure}")))
+                    send(answer.reply_handle.answer(Refused(ErrorCode.STORE_FAILED, f"{fate}: {failure}")))
                     if answer.undo:
                         undo(answer.undo)
 

@@ -8,19 +8,19 @@ from collections.abc import Iterator
 
 import structlog
 
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from cluster_mgr.head.advertised_address import host_to_dial
-from cluster_mgr.head.web.signed_urls import Keys
+from cluster_mgr.head.web.signed_urls import UrlSigner
 from lease_core.addresses import DEFAULT_PORT, DEFAULT_WEB_PORT, LOOPBACK, join_address, split_address
-from lease_core.auth.tls import Security
+from lease_core.auth.tls import ChannelCredentials
 from lease_core.messages import Dashboard
-from lease_core.process_config import HeadLaunch
-from lease_core.server.driver import Host
+from lease_core.process_config import HeadConfig
+from lease_core.server.driver import StateMachineDriver
 from lease_core.server.grpc_server import cannot_listen
 
 
-class Door:
-    def __init__(self, launch: HeadLaunch, security: Security) -> None:
+class LazyHttpListener:
+    def __init__(self, launch: HeadConfig, security: ChannelCredentials) -> None:
         """Binds, and does not listen yet: a standby's mistakes must show at once, but it has nothing to serve."""
         if launch.dashboard:
             host, port = split_address("--dashboard", launch.dashboard, DEFAULT_WEB_PORT)
@@ -31,7 +31,7 @@ class Door:
             self._socket = _bind(host, port)
         self._name = host_to_dial(host)
         self._tls = security.web_context(host, self._name)
-        self._keys = Keys(launch.token)
+        self._keys = UrlSigner(launch.token)
         self.url = ""
 
     def find(self) -> Dashboard:
@@ -44,7 +44,7 @@ class Door:
         self._socket.listen()
         self.url = f"{'https' if self._tls else 'http'}://{join_address(self._name, self._socket.getsockname()[1])}"
 
-    async def serve(self, head: Host, coordinator: Coordinator) -> None:
+    async def serve(self, head: StateMachineDriver, head_state: HeadState) -> None:
         """Never returns, as the head would end with it."""
         loop, knocked = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._socket.fileno(), knocked.set)
@@ -54,7 +54,7 @@ class Door:
             loop.remove_reader(self._socket.fileno())
         try:
             site = await asyncio.to_thread(importlib.import_module, "cluster_mgr.head.web.routes")
-            await site.Site(head, coordinator, self._keys).start(self._socket, self._tls)
+            await site.Site(head, head_state, self._keys).start(self._socket, self._tls)
         except Exception:
             # Such as when Leaselet has been upgraded under this process.
             structlog.get_logger().exception("no dashboard or metrics until the head is restarted")

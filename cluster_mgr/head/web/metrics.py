@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from cluster_mgr.control.head_state import Coordinator
-from cluster_mgr.head.web import cluster_totals as census
+from cluster_mgr.control.head_state import HeadState
+from cluster_mgr.head.web import cluster_totals
 from lease_core.model.actors import ActorState
 from lease_core.model.events import OUTCOMES
 from lease_core.model.jobs import JobState
@@ -22,20 +22,20 @@ from lease_core.model.services import MemberState
 _RESOURCES = {"cpus": ("cpus", "CPUs", UNIT), "gpus": ("gpus", "GPUs", UNIT), "memory": ("memory_bytes", "Memory", 1)}
 
 
-def registry(coordinator: Coordinator) -> CollectorRegistry:
+def registry(head_state: HeadState) -> CollectorRegistry:
     made = CollectorRegistry()
-    made.register(_Cluster(coordinator))
+    made.register(_Cluster(head_state))
     ProcessCollector(registry=made)
     return made
 
 
 class _Cluster(Collector):
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._head = coordinator
+    def __init__(self, head_state: HeadState) -> None:
+        self._head = head_state
 
     def collect(self) -> Iterator[Metric]:
         head, now = self._head, time.monotonic()
-        count = census.take(head, now)
+        count = cluster_totals.take(head, now)
         live_states = (state for state in LeaseState if state is not LeaseState.RELEASED)
         services = (head.services.info(service, now) for service in head.services.services.values())
         members: Counter[str] = Counter(member.state for info in services for member in info.members)
@@ -58,9 +58,9 @@ class _Cluster(Collector):
                 for info in queues:
                     family.add_metric([info.spec.name], dict(getattr(info, what)).get(resource, 0) / unit)
                 yield family
-        ended = {outcome: head.chronicle.outcome_counts[outcome] for outcome in OUTCOMES}
+        ended = {outcome: head.event_log.outcome_counts[outcome] for outcome in OUTCOMES}
         yield _counter("leases_ended", "Leases that have left a node, by how.", "outcome", ended)
-        yield _counter("events", "Events, as `leaselet events` names them.", "event", head.chronicle.event_counts)
+        yield _counter("events", "Events, as `leaselet events` names them.", "event", head.event_log.event_counts)
 
 
 def _by_state(name: str, text: str, states: Iterable[str], counts: Mapping[str, int]) -> Metric:

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from cluster_mgr.control.head_state import Coordinator
-from cluster_mgr.head.web import cluster_totals as census
-from cluster_mgr.planning import wait_reasons as explain
+from cluster_mgr.control.head_state import HeadState
+from cluster_mgr.head.web import cluster_totals
+from cluster_mgr.planning import wait_reasons
 from cluster_mgr.scheduling.cluster_view import NodeView
-from cluster_mgr.scheduling.pending import Ticket, group_of
+from cluster_mgr.scheduling.pending import PendingRequest, group_of
 from lease_core.model.events import Span
 from lease_core.model.leases import Instant
 from lease_core.model.nodes import GONE, NodeState
@@ -38,11 +38,11 @@ class Wanted(Struct, forbid_unknown_fields=True):
     last_s: Annotated[float, Meta(gt=0, le=86_400)] = 60.0
 
 
-def of(head: Coordinator, wanted: Wanted, now: Instant) -> Row:
-    count, search = census.take(head, now), wanted.search.strip().lower()
-    events = islice(reversed(head.chronicle.events), _ROWS)
+def of(head: HeadState, wanted: Wanted, now: Instant) -> Row:
+    count, search = cluster_totals.take(head, now), wanted.search.strip().lower()
+    events = islice(reversed(head.event_log.events), _ROWS)
     return {
-        "now": now + head.chronicle.unix_offset_s,
+        "now": now + head.event_log.unix_offset_s,
         "states": {"nodes": count.nodes, "leases": count.leases, "jobs": count.jobs},
         "use": [
             _use(name, count.used[name], total) for name, total in count.total.items() if total and name != "slots"
@@ -58,7 +58,7 @@ def of(head: Coordinator, wanted: Wanted, now: Instant) -> Row:
     }
 
 
-def _nodes(head: Coordinator, wanted: Wanted, search: str, now: Instant) -> Row:
+def _nodes(head: HeadState, wanted: Wanted, search: str, now: Instant) -> Row:
     def matches(node: NodeView) -> bool:
         texts = (node.name, *(f"{key}={value}" for key, value in node.spec.labels))
         return any(search in text.lower() for text in texts)
@@ -69,7 +69,7 @@ def _nodes(head: Coordinator, wanted: Wanted, search: str, now: Instant) -> Row:
     page = min(wanted.page, max(0, len(nodes) - 1) // _NODES_A_PAGE)
     shown = nodes[page * _NODES_A_PAGE :][:_NODES_A_PAGE]
     spans: defaultdict[str, list[Span]] = defaultdict(list)
-    for span in head.chronicle.spans(wanted.last_s, now, (node.name for node in shown)):
+    for span in head.event_log.spans(wanted.last_s, now, (node.name for node in shown)):
         spans[span.node].append(span)
     return {
         "count": len(nodes),
@@ -92,11 +92,11 @@ def _fullness(node: NodeView) -> float:
     return round(1 - left / most, 2) if most else 0.0
 
 
-def _node(head: Coordinator, node: NodeView, spans: list[Span], now: Instant) -> Row:
+def _node(head: HeadState, node: NodeView, spans: list[Span], now: Instant) -> Row:
     free, note = node.load.free.amounts(), ""
     totals = {} if node.load.state in GONE else node.spec.total.amounts()
     if drain := head.registry.info(node.name, now).drain:
-        left = explain.deadline(drain) if node.load.state is NodeState.DRAINING else ""
+        left = wait_reasons.deadline(drain) if node.load.state is NodeState.DRAINING else ""
         note = f"{drain.reason}{left}{drain.message and ': '}{drain.message}"
     return {
         "name": node.name,
@@ -120,37 +120,37 @@ def _node(head: Coordinator, node: NodeView, spans: list[Span], now: Instant) ->
     }
 
 
-def _title(head: Coordinator, work: str) -> str:
-    if job := head.board.jobs.get(work):
+def _title(head: HeadState, work: str) -> str:
+    if job := head.job_controller.jobs.get(work):
         return f"{job.spec.name} ({work})"
     return f"{actor.spec.name or actor.spec.class_name} (actor)" if (actor := head.actors.live.get(work)) else work
 
 
-def _waiting(head: Coordinator, now: Instant) -> Row:
-    groups, until = list(head.manager.line.census()), time.perf_counter() + _EXPLAINING_S
+def _waiting(head: HeadState, now: Instant) -> Row:
+    groups, until = list(head.manager.line.totals()), time.perf_counter() + _EXPLAINING_S
 
-    def why(ticket: Ticket) -> str:
+    def why(pending: PendingRequest) -> str:
         if time.perf_counter() < until:
             # Its first line only repeats the columns beside it.
-            return head.desk.explainer.waiting(ticket, now).partition("\n")[2].replace("\n  ", "\n").lstrip()
-        return explain.summarise_wait(group_of(ticket), head.manager)
+            return head.api.explainer.waiting(pending, now).partition("\n")[2].replace("\n  ", "\n").lstrip()
+        return wait_reasons.summarise_wait(group_of(pending), head.manager)
 
     rows = [
         {
-            "id": ticket.name or ticket.id,
+            "id": pending.name or pending.id,
             "leases": leases,
-            "wants": explain.wanted(group_of(ticket)),
-            "user": printable(ticket.request.account.user),
-            "queue": ticket.request.account.queue,
-            "age": format_duration(now - ticket.since),
-            "why": why(ticket),
+            "wants": wait_reasons.wanted(group_of(pending)),
+            "user": printable(pending.request.account.user),
+            "queue": pending.request.account.queue,
+            "age": format_duration(now - pending.since),
+            "why": why(pending),
         }
-        for ticket, leases in heapq.nsmallest(_ROWS, groups, key=lambda group: group[0].since)
+        for pending, leases in heapq.nsmallest(_ROWS, groups, key=lambda group: group[0].since)
     ]
     return {"count": len(groups), "rows": rows}
 
 
-def _queues(head: Coordinator) -> Row:
+def _queues(head: HeadState) -> Row:
     infos = sorted(head.queues.infos(), key=lambda info: not (info.held or info.waiting))
     rows = []
     for info in infos[:_ROWS]:
@@ -172,12 +172,12 @@ def _queues(head: Coordinator) -> Row:
     return {"count": len(infos), "rows": rows}
 
 
-def _jobs(head: Coordinator, search: str, now: Instant) -> Row:
-    jobs = list(reversed(head.board.jobs.values()))
+def _jobs(head: HeadState, search: str, now: Instant) -> Row:
+    jobs = list(reversed(head.job_controller.jobs.values()))
     if search:
         jobs = [job for job in jobs if search in f"{job.id} {job.spec.name} {job.spec.request.account.user}".lower()]
     infos = (
-        head.desk.jobs.info(job, now) for job in heapq.nsmallest(_ROWS, jobs, lambda j: (j.has_ended, not j.running))
+        head.api.jobs.info(job, now) for job in heapq.nsmallest(_ROWS, jobs, lambda j: (j.has_ended, not j.running))
     )
     rows = [
         {
@@ -197,7 +197,7 @@ def _jobs(head: Coordinator, search: str, now: Instant) -> Row:
     return {"count": len(jobs), "rows": rows}
 
 
-def _services(head: Coordinator, search: str, now: Instant) -> Row:
+def _services(head: HeadState, search: str, now: Instant) -> Row:
     services = [service for name, service in head.services.services.items() if search in name.lower()]
     rows = [
         {
@@ -213,7 +213,7 @@ def _services(head: Coordinator, search: str, now: Instant) -> Row:
     return {"count": len(services), "rows": rows}
 
 
-def _actors(head: Coordinator, search: str) -> Row:
+def _actors(head: HeadState, search: str) -> Row:
     actors = list(head.actors.live.values())
     if search:
         actors = [one for one in actors if search in f"{one.spec.id} {one.spec.name} {one.spec.class_name}".lower()]

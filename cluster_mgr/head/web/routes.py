@@ -17,15 +17,15 @@ import structlog
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from cluster_mgr.control.head_state import Coordinator
+from cluster_mgr.control.head_state import HeadState
 from cluster_mgr.head.web import metrics, overview
-from cluster_mgr.head.web.signed_urls import Access, Keys
+from cluster_mgr.head.web.signed_urls import Access, UrlSigner
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.errors import ErrorCode, LimitExceeded
 from lease_core.names import check_name, check_text, printable, some
 from lease_core.quantities import parse_duration
-from lease_core.server.driver import Host
+from lease_core.server.driver import StateMachineDriver
 
 _T = TypeVar("_T")
 
@@ -55,12 +55,12 @@ class _Refusal(Exception):
         self.status = status
 
 
-class Site:
-    def __init__(self, head: Host, coordinator: Coordinator, keys: Keys) -> None:
+class Routes:
+    def __init__(self, head: StateMachineDriver, head_state: HeadState, keys: UrlSigner) -> None:
         self._head = head
-        self._coordinator = coordinator
+        self._head_state = head_state
         self._keys = keys
-        self._registry = metrics.registry(coordinator)
+        self._registry = metrics.registry(head_state)
         self._api: dict[tuple[str, str], Callable[[web.BaseRequest], Awaitable[object]]] = {
             ("GET", "api/overview"): self._overview,
             ("GET", "api/why"): self._why,
@@ -121,7 +121,7 @@ class Site:
 
     async def _overview(self, request: web.BaseRequest) -> object:
         wanted = msgspec.convert(dict(request.query), overview.Wanted, strict=False)
-        return overview.of(self._coordinator, wanted, time.monotonic())
+        return overview.of(self._head_state, wanted, time.monotonic())
 
     async def _why(self, request: web.BaseRequest) -> object:
         return (await self._ask(m.Why(_name(request, "id")), m.Explanation)).text

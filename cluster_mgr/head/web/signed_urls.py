@@ -13,7 +13,7 @@ class Access(Enum):
     PAGE = "page"
 
 
-class Keys:
+class UrlSigner:
     def __init__(self, token: str) -> None:
         self._token = token.encode()
 

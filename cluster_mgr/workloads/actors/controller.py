@@ -6,18 +6,18 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.objects.directory import BlobIndex
+from cluster_mgr.objects.directory import ObjectDirectory
 from cluster_mgr.store_effects import AnswerWhenSaved, Saved, SendWhenSaved, Table, save_row
 from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send, log
 from lease_core.errors import ErrorCode
-from lease_core.expiring_map import Recent
+from lease_core.expiring_map import ExpiringMap
 from lease_core.model.actors import ActorInfo, ActorSpec, ActorState
 from lease_core.model.leases import EndCause, Instant
 from lease_core.model.nodes import GONE
 from lease_core.names import unknown
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 
 # The head asks for actors' leases as any client would, on this link to itself.
 ACTORS: Link = "actors"
@@ -47,9 +47,9 @@ class Actor:
         return [self.spec.recipe, *self.spec.pins, *self.spec.request.inputs, *self.pins, *filter(None, [self.saved])]
 
 
-class Actors:
+class ActorController:
     def __init__(
-        self, manager: ClusterLeaseManager, blobs: BlobIndex, random: Random, saved: Saved, now: Instant
+        self, manager: ClusterLeaseManager, blobs: ObjectDirectory, random: Random, saved: Saved, now: Instant
     ) -> None:
         self.live = saved.read(Table.ACTORS, Actor)
         self._manager = manager
@@ -57,7 +57,7 @@ class Actors:
         self._blobs = blobs
         self._salt = f"{random.getrandbits(24):06x}"
         self._leases_asked = 0
-        self._dead: Recent[str, ActorInfo] = Recent(limits.MAX_TOMBSTONES)
+        self._dead: ExpiringMap[str, ActorInfo] = ExpiringMap(limits.MAX_TOMBSTONES)
         self._watchers: dict[str, dict[Link, None]] = {}
         self._owners: dict[str, Link] = {}
         # By actor: when to ask for a lease, to give up on its node, and to give up on its owner.
@@ -97,17 +97,17 @@ class Actors:
 
     # From clients
 
-    def on_ask(self, asker: Asker, message: ActorAsk, now: Instant) -> list[Effect]:
+    def on_ask(self, reply_handle: ReplyHandle, message: ActorAsk, now: Instant) -> list[Effect]:
         if isinstance(message, m.CreateActor):
-            return self._create(asker, message.spec, now)
+            return self._create(reply_handle, message.spec, now)
         actor = self.find(message.name) if message.name else None
         if isinstance(message, m.StopActor):
             effects = self._end(actor, "it was stopped", now) if actor else []
-            return [*effects, AnswerWhenSaved(asker, m.Done())]
+            return [*effects, AnswerWhenSaved(reply_handle, m.Done())]
         if message.name and actor is None:
             names = [actor.spec.name for actor in self.live.values() if actor.spec.name]
-            return [asker.answer(m.Refused(ErrorCode.NOT_FOUND, unknown("actor", message.name, names)))]
-        return [asker.answer(m.ActorList(tuple(map(self.info, [actor] if actor else self.live.values()))))]
+            return [reply_handle.answer(m.Refused(ErrorCode.NOT_FOUND, unknown("actor", message.name, names)))]
+        return [reply_handle.answer(m.ActorList(tuple(map(self.info, [actor] if actor else self.live.values()))))]
 
     def on_watch(self, link: Link, message: m.Watch) -> list[Effect]:
         actor = self.live.get(message.actor_id)
@@ -192,17 +192,17 @@ class Actors:
             effects += self._ask_for_lease(self.live[id], now)
         return effects
 
-    def _create(self, asker: Asker, spec: ActorSpec, now: Instant) -> list[Effect]:
+    def _create(self, reply_handle: ReplyHandle, spec: ActorSpec, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
         if spec.id not in self.live:
             if refusal := self._refusal(actor := Actor(spec)):
-                return [asker.answer(refusal)]
+                return [reply_handle.answer(refusal)]
             self.live[spec.id] = actor
             self._blobs.pin(actor.blobs())
             if not spec.name:
                 self._orphaned_at[spec.id] = now + limits.LEASE_TTL_S
             effects = self._changed(actor) + self._ask_for_lease(actor, now)
-        return [*effects, AnswerWhenSaved(asker, m.Done(), undo=m.StopActor(spec.id))]
+        return [*effects, AnswerWhenSaved(reply_handle, m.Done(), undo=m.StopActor(spec.id))]
 
     def _refusal(self, actor: Actor) -> m.Refused | None:
         name, queue, queues = actor.spec.name, actor.spec.request.account.queue, self._manager.shares.queues
@@ -246,7 +246,7 @@ class Actors:
 
     def _end(self, actor: Actor, reason: str, now: Instant) -> list[Effect]:
         id = actor.spec.id
-        is_asking = actor.lease_id in self._manager.tickets
+        is_asking = actor.lease_id in self._manager.pending_requests
         effects = self._manager.on_cancel(ACTORS, m.Cancel(actor.lease_id)) if is_asking else self._dismissal(actor)
         del self.live[id]
         self._blobs.unpin(actor.blobs(), now)

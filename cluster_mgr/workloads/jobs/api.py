@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import wait_reasons as explain
-from cluster_mgr.scheduling.pending import Group, group_of
+from cluster_mgr.planning import wait_reasons
+from cluster_mgr.scheduling.pending import SchedulingClass, group_of
 from cluster_mgr.store_effects import AnswerWhenSaved, AnswerWithLogs
-from cluster_mgr.workloads.jobs.controller import Board
+from cluster_mgr.workloads.jobs.controller import JobController
 from cluster_mgr.workloads.jobs.state import Job
 from lease_core import limits
 from lease_core import messages as m
@@ -19,7 +19,7 @@ from lease_core.errors import ErrorCode
 from lease_core.model.jobs import ItemCounts, JobInfo, JobSpec, JobState, RankInfo
 from lease_core.model.leases import Instant
 from lease_core.names import some, unknown
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 
 JobAsk = m.SubmitJob | m.ListJobs | m.WaitJob | m.CancelJob | m.RetryJob | m.ReadLogs
 _LONGEST_WAIT_S = 20.0
@@ -27,7 +27,7 @@ _LONGEST_WAIT_S = 20.0
 
 @dataclass(slots=True)
 class _Wait:
-    asker: Asker
+    reply_handle: ReplyHandle
     job: Job
     attached_to: str | None
     until: Instant
@@ -42,42 +42,50 @@ class _Attachment:
     lease_id: str
 
 
-class JobWindow:
-    def __init__(self, board: Board, manager: ClusterLeaseManager, now: Instant) -> None:
-        self._board = board
+class JobApi:
+    def __init__(self, job_controller: JobController, manager: ClusterLeaseManager, now: Instant) -> None:
+        self._job_controller = job_controller
         self._manager = manager
         self._waits: list[_Wait] = []
-        attached = (job for job in board.jobs.values() if job.spec.command.is_attached and not job.has_ended)
+        attached = (job for job in job_controller.jobs.values() if job.spec.command.is_attached and not job.has_ended)
         self._attached = {job: _Attachment(now, _first_lease(job)) for job in attached}
 
-    def on_ask(self, asker: Asker, message: JobAsk, now: Instant) -> list[Effect]:
+    def on_ask(self, reply_handle: ReplyHandle, message: JobAsk, now: Instant) -> list[Effect]:
         if isinstance(message, m.SubmitJob):
-            return self._submit(asker, message.spec, now)
+            return self._submit(reply_handle, message.spec, now)
         if isinstance(message, m.ListJobs):
             summary = functools.cache(self._summary)
-            return [asker.answer(m.JobList(tuple(self.info(job, now, summary) for job in self._board.jobs.values())))]
+            return [
+                reply_handle.answer(
+                    m.JobList(tuple(self.info(job, now, summary) for job in self._job_controller.jobs.values()))
+                )
+            ]
         job = self.find(message.id)
         if job is None:
-            return [asker.answer(_no_such_job(message.id))]
+            return [reply_handle.answer(_no_such_job(message.id))]
         if isinstance(message, m.ReadLogs):
             return [
-                AnswerWithLogs(asker, m.ReadLogs(job.id, message.cursor, message.item, message.rank), job.has_ended)
+                AnswerWithLogs(
+                    reply_handle, m.ReadLogs(job.id, message.cursor, message.item, message.rank), job.has_ended
+                )
             ]
         if isinstance(message, m.WaitJob):
             if message.attached_to is not None and job in self._attached:
                 self._attached[job] = _Attachment(now, message.attached_to)
-            self._waits.append(_Wait(asker, job, message.attached_to, now + min(message.timeout_s, _LONGEST_WAIT_S)))
+            self._waits.append(
+                _Wait(reply_handle, job, message.attached_to, now + min(message.timeout_s, _LONGEST_WAIT_S))
+            )
             return []
         if isinstance(message, m.CancelJob):
-            effects = self._board.cancel(job, "it was cancelled", 0.0 if message.now else None)
+            effects = self._job_controller.cancel(job, "it was cancelled", 0.0 if message.now else None)
         elif refusal := self._refuse_retry(job):
-            return [asker.answer(refusal)]
+            return [reply_handle.answer(refusal)]
         else:
-            effects = [] if job.progress.state is JobState.SUCCEEDED else self._board.retry(job)
-        return [*effects, AnswerWhenSaved(asker, m.JobList((self.info(job, now),)))]
+            effects = [] if job.progress.state is JobState.SUCCEEDED else self._job_controller.retry(job)
+        return [*effects, AnswerWhenSaved(reply_handle, m.JobList((self.info(job, now),)))]
 
     def on_link_closed(self, link: Link) -> None:
-        self._waits = [wait for wait in self._waits if wait.asker.link != link]
+        self._waits = [wait for wait in self._waits if wait.reply_handle.link != link]
 
     def advance(self, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
@@ -85,20 +93,20 @@ class JobWindow:
             if job.has_ended:
                 del self._attached[job]
             elif now - client.heard_at >= limits.LEASE_TTL_S and not "" != client.lease_id == _first_lease(job):
-                effects += self._board.cancel(job, "its `leaselet run` has gone")
+                effects += self._job_controller.cancel(job, "its `leaselet run` has gone")
         waits, self._waits = self._waits, []
         for wait in waits:
             if wait.job.has_ended or now >= wait.until or wait.attached_to not in (None, _first_lease(wait.job)):
-                effects.append(wait.asker.answer(m.JobList((self.info(wait.job, now),))))
+                effects.append(wait.reply_handle.answer(m.JobList((self.info(wait.job, now),))))
             else:
                 self._waits.append(wait)
         return effects
 
     def find(self, name: str) -> Job | None:
         """A bare number will do."""
-        return self._board.jobs.get(name) or self._board.jobs.get(f"job-{name}")
+        return self._job_controller.jobs.get(name) or self._job_controller.jobs.get(f"job-{name}")
 
-    def info(self, job: Job, now: Instant, summary: Callable[[Group], str] | None = None) -> JobInfo:
+    def info(self, job: Job, now: Instant, summary: Callable[[SchedulingClass], str] | None = None) -> JobInfo:
         spec, progress, nodes = job.spec, job.progress, self._manager.view.nodes
         live = [(item, item.attempt) for item in job.running.values() if item.attempt and item.attempt.is_committed]
         ranks: tuple[RankInfo, ...] = ()
@@ -107,7 +115,7 @@ class JobWindow:
             ranks = tuple(RankInfo(id, r.node, nodes[r.node].spec.address) for id, r in placed if r.node in nodes)
         reason = progress.reason if progress.halted_as or job.has_ended or not spec.array else ""
         if not live and not job.has_ended:
-            waits_for = (summary or self._summary)(group_of(job.ticket)) if job.ticket else hold_up(job)
+            waits_for = (summary or self._summary)(group_of(job.pending)) if job.pending else hold_up(job)
             reason = "; ".join(filter(None, (reason, waits_for)))
         return JobInfo(
             id=job.id,
@@ -126,27 +134,30 @@ class JobWindow:
             ranks=ranks,
         )
 
-    def _summary(self, group: Group) -> str:
-        return explain.summarise_wait(group, self._manager)
+    def _summary(self, group: SchedulingClass) -> str:
+        return wait_reasons.summarise_wait(group, self._manager)
 
-    def _submit(self, asker: Asker, spec: JobSpec, now: Instant) -> list[Effect]:
+    def _submit(self, reply_handle: ReplyHandle, spec: JobSpec, now: Instant) -> list[Effect]:
         effects: list[Effect] = []
-        if (job := self._board.by_key.get(spec.key)) is None:
+        if (job := self._job_controller.by_key.get(spec.key)) is None:
             after = [self.find(name) for name in spec.after]
             if refusal := self._refuse_more(spec) or (None in after and _no_such_job(spec.after[after.index(None)])):
-                return [asker.answer(refusal)]
-            job, effects = self._board.submit(replace(spec, after=tuple(job.id for job in after if job)), now)
+                return [reply_handle.answer(refusal)]
+            job, effects = self._job_controller.submit(replace(spec, after=tuple(job.id for job in after if job)), now)
             if spec.command.is_attached:
                 self._attached[job] = _Attachment(now, "")
-        return [*effects, AnswerWhenSaved(asker, m.JobList((self.info(job, now),)), undo=m.CancelJob(job.id, now=True))]
+        return [
+            *effects,
+            AnswerWhenSaved(reply_handle, m.JobList((self.info(job, now),)), undo=m.CancelJob(job.id, now=True)),
+        ]
 
     def _refuse_more(self, spec: JobSpec) -> m.Refused | None:
         queue, queues = spec.request.account.queue, self._manager.shares.queues
         if queue not in queues:
             return m.Refused(ErrorCode.NOT_FOUND, unknown("queue", queue, queues))
-        if gone := self._board.missing_input(spec):
+        if gone := self._job_controller.missing_input(spec):
             return m.no_such_blob(gone)
-        if self._board.live_count >= limits.MAX_LIVE_JOBS:
+        if self._job_controller.live_count >= limits.MAX_LIVE_JOBS:
             text = f"{limits.MAX_LIVE_JOBS:,} jobs wait or run, which is the limit; an array counts as one"
             return m.Refused(ErrorCode.LIMIT_EXCEEDED, text)
         return None

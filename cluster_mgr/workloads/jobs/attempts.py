@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from cluster_mgr.scheduling.cluster_view import NodeView, View
+from cluster_mgr.scheduling.cluster_view import ClusterView, NodeView
 from cluster_mgr.store_effects import SaveLog, SendWhenSaved
 from cluster_mgr.workloads.jobs.state import Attempt, Item, Job, Rank
 from lease_core import limits
@@ -33,7 +33,7 @@ class Attempts:
 
     def __init__(
         self,
-        view: View,
+        view: ClusterView,
         on_changed: Callable[[Job, Item], None],
         on_over: Callable[[Job, Item, Attempt, Instant], list[Effect]],
     ) -> None:

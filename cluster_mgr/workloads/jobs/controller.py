@@ -7,9 +7,9 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.objects.directory import BlobIndex
+from cluster_mgr.objects.directory import ObjectDirectory
 from cluster_mgr.scheduling.cluster_view import NodeView
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.pending import PendingRequest
 from cluster_mgr.store_effects import Saved, Table, UnreadableRow, save_row
 from cluster_mgr.workloads.jobs.attempts import Attempts
 from cluster_mgr.workloads.jobs.state import Attempt, Item, Job, Progress, Submission
@@ -22,8 +22,10 @@ from lease_core.model.nodes import GONE
 from lease_core.names import some
 
 
-class Board:
-    def __init__(self, manager: ClusterLeaseManager, blobs: BlobIndex, random: Random, unix_offset_s: float) -> None:
+class JobController:
+    def __init__(
+        self, manager: ClusterLeaseManager, blobs: ObjectDirectory, random: Random, unix_offset_s: float
+    ) -> None:
         """Adding `unix_offset_s` to an instant gives Unix time."""
         self.jobs: dict[str, Job] = {}
         self.by_key: dict[str, Job] = {}
@@ -116,22 +118,22 @@ class Board:
 
     # From the planner
 
-    def on_placed(self, ticket: Ticket, nodes: list[NodeView], now: Instant) -> list[Effect]:
-        job = self.jobs[ticket.name]
-        item, job.ticket = job.take_next(), None
+    def on_placed(self, pending: PendingRequest, nodes: list[NodeView], now: Instant) -> list[Effect]:
+        job = self.jobs[pending.name]
+        item, job.pending = job.take_next(), None
         followers = job.take_followers()
-        effects = self.attempts.launch(job, item, ticket.request, nodes, followers)
+        effects = self.attempts.launch(job, item, pending.request, nodes, followers)
         for started in (item, *followers):
             job.file(started)
             self._touch(job, started)
         job.progress.nodes = tuple(dict.fromkeys(node.name for node in nodes))
         effects += self._settle(job)
-        ticket.placed_on, ticket.successor = nodes, job.ticket
+        pending.placed_on, pending.successor = nodes, job.pending
         return effects
 
-    def on_failed(self, ticket: Ticket, why: str, now: Instant) -> list[Effect]:
-        job = self.jobs[ticket.name]
-        job.ticket, job.progress.halted_as, job.progress.reason = None, JobState.FAILED, why
+    def on_failed(self, pending: PendingRequest, why: str, now: Instant) -> list[Effect]:
+        job = self.jobs[pending.name]
+        job.pending, job.progress.halted_as, job.progress.reason = None, JobState.FAILED, why
         self._touch(job)
         return self._settle(job)
 
@@ -207,22 +209,26 @@ class Board:
         return effects
 
     def _queue_next(self, job: Job) -> None:
-        manager, spec, ticket = self._manager, job.spec, job.ticket
+        manager, spec, pending = self._manager, job.spec, job.pending
         count = job.may_start * (spec.gang.size if spec.gang else 1)
-        if ticket and ticket.count == count:
+        if pending and pending.count == count:
             return
-        if ticket:
-            manager.line.remove(ticket)
+        if pending:
+            manager.line.remove(pending)
         elif count:
-            manager.tickets_made += 1
+            manager.pending_requests_made += 1
             # An attached job is a client of its own, so that it need not wait for its user's batch.
             account = replace(spec.request.account, owner=job.id if spec.command.is_attached else "head")
-            request = replace(spec.request, id=f"{job.id}.{self._salt}{manager.tickets_made:x}", account=account)
-            ticket = Ticket(request, job.since, manager.tickets_made, sponsor=self, name=job.id, gang=spec.gang)
-        job.ticket = ticket if count else None
-        if job.ticket:
-            job.ticket.count = count
-            manager.queue_and_schedule_lease(job.ticket)
+            request = replace(
+                spec.request, id=f"{job.id}.{self._salt}{manager.pending_requests_made:x}", account=account
+            )
+            pending = PendingRequest(
+                request, job.since, manager.pending_requests_made, listener=self, name=job.id, gang=spec.gang
+            )
+        job.pending = pending if count else None
+        if job.pending:
+            job.pending.count = count
+            manager.queue_and_schedule_lease(job.pending)
 
     def _end(self, job: Job) -> Effect:
         progress = job.progress

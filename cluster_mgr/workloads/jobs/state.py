@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.pending import PendingRequest
 from lease_core.messages import rank_id
 from lease_core.model.jobs import ENDED, JobSpec, JobState
 from lease_core.model.leases import EndCause, Instant
@@ -88,7 +88,7 @@ class Job:
         self.again: dict[int, Item] = {}
         self.failed: dict[int, Item] = {}
         # For its next item, while that may start.
-        self.ticket: Ticket | None = None
+        self.pending: PendingRequest | None = None
         # The jobs of `after` that have yet to succeed.
         self.awaited: dict[str, None] = {}
         # How long its items have lately taken.

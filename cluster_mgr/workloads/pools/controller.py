@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.planning import gang_placement as layout
-from cluster_mgr.planning.preemption import Promises
+from cluster_mgr.planning import gang_placement
+from cluster_mgr.planning.preemption import Nominations
 from cluster_mgr.scheduling.fair_share import with_slot
-from cluster_mgr.scheduling.lease_table import Holdings
+from cluster_mgr.scheduling.lease_table import LeaseTable
 from cluster_mgr.workloads.pools.sizing import Need, ratios, size_pools
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Send
@@ -39,14 +39,16 @@ class _Pool:
         return demand.gpus or demand.cpus
 
 
-class Pools:
+class PoolController:
     """Nothing of it is stored: clients report again to each new head."""
 
-    def __init__(self, manager: ClusterLeaseManager, holdings: Holdings, promises: Promises, now: Instant) -> None:
+    def __init__(
+        self, manager: ClusterLeaseManager, lease_table: LeaseTable, nominations: Nominations, now: Instant
+    ) -> None:
         self._manager = manager
         self._shares = manager.shares
-        self._holdings = holdings
-        self._promises = promises
+        self._lease_table = lease_table
+        self._nominations = nominations
         self._pools: dict[str, _Pool] = {}
         # After a restart, nodes and pools must have had time to report, or members would be moved for nothing.
         self._plan_at = now + _SETTLE_S * bool(manager.view.nodes)
@@ -98,7 +100,7 @@ class Pools:
     def why(self, name: str) -> str:
         if (pool := self._pools.get(name)) is None:
             return ""
-        infos = [holding.info for holding in self._holdings if holding.info.account.holder == name]
+        infos = [holding.info for holding in self._lease_table if holding.info.account.holder == name]
         active = sum(not info.is_paused for info in infos)
         gap = pool.ratio - (active * pool.size / pool.budget if pool.budget else 0)
         return (
@@ -110,7 +112,7 @@ class Pools:
 
     def _need(self, pool: _Pool) -> Need:
         report, shape = pool.report, pool.report.request.shape
-        most = sum(node.spec.total.times(shape.demand) for node in layout.in_use(self._manager.view, shape))
+        most = sum(node.spec.total.times(shape.demand) for node in gang_placement.in_use(self._manager.view, shape))
         return Need(report.remaining, pool.size, report.min_members, min(most, report.max_members or most))
 
     def _cannot_run(self, pool: _Pool) -> bool:
@@ -122,14 +124,14 @@ class Pools:
         view = self._manager.view
         room = sum(node.spec.total.amounts()[resource] for node in view.by_link.values() if view.takes_grants(node))
         others = 0
-        for info in (holding.info for holding in self._holdings if holding.info.account.holder not in pools):
+        for info in (holding.info for holding in self._lease_table if holding.info.account.holder not in pools):
             if (
                 info.account.queue == queue
                 and not info.account.best_effort
                 and view.takes_grants(view.nodes[info.node])
             ):
                 others += getattr(info.demand, resource)
-        for ticket, promise in self._promises.made.items():
-            if ticket.request.account.queue == queue and ticket.request.kind is not LeaseKind.MEMBER:
-                others += getattr(ticket.request.shape.demand, resource) * len(promise.nodes)
+        for pending, nomination in self._nominations.made.items():
+            if pending.request.account.queue == queue and pending.request.kind is not LeaseKind.MEMBER:
+                others += getattr(pending.request.shape.demand, resource) * len(nomination.nodes)
         return max(0, int(min(room, self._shares.due(queue, resource))) - others)

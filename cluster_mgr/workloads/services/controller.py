@@ -7,11 +7,11 @@ from random import Random
 from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
-from cluster_mgr.objects.directory import BlobIndex
-from cluster_mgr.planning import wait_reasons as explain
+from cluster_mgr.objects.directory import ObjectDirectory
+from cluster_mgr.planning import wait_reasons
 from cluster_mgr.scheduling.pending import group_of
 from cluster_mgr.store_effects import AnswerWhenSaved, AnswerWithLogs, Saved, SaveRow, Table, UnreadableRow, save_row
-from cluster_mgr.workloads.services.replicas import PREFIX, Crew, log_rank
+from cluster_mgr.workloads.services.replicas import PREFIX, ReplicaLauncher, log_rank
 from cluster_mgr.workloads.services.rollout import Rollout, fill
 from cluster_mgr.workloads.services.state import Member, Service
 from lease_core import limits
@@ -22,7 +22,7 @@ from lease_core.model.leases import Instant
 from lease_core.model.nodes import GONE
 from lease_core.model.services import Endpoint, MemberInfo, MemberState, ServiceInfo, ServiceSpec, ServiceState
 from lease_core.names import unknown
-from lease_core.request_reply import Asker
+from lease_core.request_reply import ReplyHandle
 
 ServiceAsk = m.ApplyService | m.ChangeService | m.WatchService
 _LOOK_EVERY_S = 0.1
@@ -34,17 +34,17 @@ _FORGIVEN_AFTER_S = 10.0
 
 @dataclass(slots=True)
 class _Watch:
-    asker: Asker
+    reply_handle: ReplyHandle
     question: m.WatchService
     until: Instant
 
 
-class Services:
+class ServiceController:
     def __init__(
-        self, manager: ClusterLeaseManager, blobs: BlobIndex, random: Random, saved: Saved, now: Instant
+        self, manager: ClusterLeaseManager, blobs: ObjectDirectory, random: Random, saved: Saved, now: Instant
     ) -> None:
         self.services = saved.read(Table.SERVICES, Service)
-        self.crew = Crew(manager, random, self._recreate)
+        self.replica_launcher = ReplicaLauncher(manager, random, self._recreate)
         self._manager = manager
         self._blobs = blobs
         self._watches: list[_Watch] = []
@@ -62,61 +62,63 @@ class Services:
             if (service := self.services.get(member.service)) is None:
                 raise UnreadableRow(f"member {name} has no service")
             service.members[member.id], service.last_id = member, member.id
-            self.crew.adopt(service, member, now)
-        for name in self.crew.nodes_in_use():
+            self.replica_launcher.adopt(service, member, now)
+        for name in self.replica_launcher.nodes_in_use():
             if (node := manager.view.nodes.get(name)) is None or node.load.state in GONE:
-                self.crew.on_node_gone(name, now)
+                self.replica_launcher.on_node_gone(name, now)
         self._repin(now)
 
     def touch(self) -> None:
         """Something may have changed, and must be stored before what follows from it is sent."""
         self._is_touched = bool(self.services) or self._is_touched
 
-    def on_ask(self, asker: Asker, message: ServiceAsk, now: Instant) -> list[Effect]:
+    def on_ask(self, reply_handle: ReplyHandle, message: ServiceAsk, now: Instant) -> list[Effect]:
         if isinstance(message, m.ApplyService):
             name, refusal = message.spec.name, self._apply(message.spec)
         elif message.name and message.name not in self.services:
             is_done = isinstance(message, m.ChangeService) and message.deletes
             refused = m.Refused(ErrorCode.NOT_FOUND, unknown("service", message.name, self.services))
-            return [asker.answer(m.ServiceList(()) if is_done else refused)]
+            return [reply_handle.answer(m.ServiceList(()) if is_done else refused)]
         elif isinstance(message, m.WatchService):
-            self._watches.append(_Watch(asker, message, now + min(message.timeout_s, _LONGEST_WAIT_S)))
+            self._watches.append(_Watch(reply_handle, message, now + min(message.timeout_s, _LONGEST_WAIT_S)))
             return []
         else:
             name, refusal = message.name, self._change(self.services[message.name], message)
         if refusal:
-            return [asker.answer(refusal)]
+            return [reply_handle.answer(refusal)]
         self._changed_specs.add(name)
         self._is_touched, service = True, self.services[name]
         effects = self._look(service, now)
         return [
             log("service changed", service=name),
             *effects,
-            AnswerWhenSaved(asker, m.ServiceList((self.info(service, now),))),
+            AnswerWhenSaved(reply_handle, m.ServiceList((self.info(service, now),))),
         ]
 
-    def read_logs(self, asker: Asker, question: m.ReadLogs) -> Effect | None:
+    def read_logs(self, reply_handle: ReplyHandle, question: m.ReadLogs) -> Effect | None:
         """For NAME, NAME/ORDINAL, NAME/ORDINAL/ROLE or NAME/ORDINAL/ROLE/INDEX. None if it is no service's."""
         name, ordinal, role, index = [*question.id.split("/", 3), "", "", ""][:4]
         if (service := self.services.get(name)) is None:
             return None
         roles = [known.name for known in service.spec.template.roles]
         if role and role not in roles:
-            return asker.answer(m.Refused(ErrorCode.NOT_FOUND, unknown("role", role, roles)))
+            return reply_handle.answer(m.Refused(ErrorCode.NOT_FOUND, unknown("role", role, roles)))
         if not all(part.isdecimal() and len(part) < 11 for part in (ordinal, index) if part):
-            return asker.answer(
+            return reply_handle.answer(
                 m.Refused(ErrorCode.INVALID, f"a member is named like {name}/0, or {name}/0/{roles[0]}/0")
             )
         rank = log_rank(service, service.revision, role, int(index or 0)) if role else question.rank
         return AnswerWithLogs(
-            asker, m.ReadLogs(PREFIX + name, question.cursor, int(ordinal) if ordinal else question.item, rank), False
+            reply_handle,
+            m.ReadLogs(PREFIX + name, question.cursor, int(ordinal) if ordinal else question.item, rank),
+            False,
         )
 
     def on_link_closed(self, link: Link) -> None:
-        self._watches = [watch for watch in self._watches if watch.asker.link != link]
+        self._watches = [watch for watch in self._watches if watch.reply_handle.link != link]
 
     def advance(self, now: Instant) -> list[Effect]:
-        effects = self.crew.advance(now)
+        effects = self.replica_launcher.advance(now)
         if self.services and (self._is_touched or now >= self._look_at):
             self._look_at, self._is_touched = now + _LOOK_EVERY_S, True
             for service in list(self.services.values()):
@@ -127,7 +129,7 @@ class Services:
                 name = watch.question.name
                 infos = tuple(self.info(service, now) for key, service in self.services.items() if name in ("", key))
                 if now >= watch.until or [info.version for info in infos] != [watch.question.version]:
-                    effects.append(watch.asker.answer(m.ServiceList(infos)))
+                    effects.append(watch.reply_handle.answer(m.ServiceList(infos)))
                     continue
             self._watches.append(watch)
         return effects
@@ -177,11 +179,13 @@ class Services:
 
     def _member_info(self, service: Service, member: Member) -> MemberInfo:
         processes = [process for process in member.processes if not process.is_surplus]
-        is_serving = member.is_serving and not any(map(self.crew.is_cut_off, processes))
+        is_serving = member.is_serving and not any(map(self.replica_launcher.is_cut_off, processes))
         state = MemberState.READY if is_serving else MemberState.PENDING if member.is_pending else MemberState.STARTING
         checked = {role.name for role in service.templates[member.revision].roles if role.probe.checks}
-        endpoints = (Endpoint(p.role, self.crew.address(p), not checked or p.role in checked) for p in processes)
-        waits_for = explain.summarise_wait(group_of(member.ticket), self._manager) if member.ticket else ""
+        endpoints = (
+            Endpoint(p.role, self.replica_launcher.address(p), not checked or p.role in checked) for p in processes
+        )
+        waits_for = wait_reasons.summarise_wait(group_of(member.pending), self._manager) if member.pending else ""
         return MemberInfo(
             ordinal=member.ordinal,
             revision=member.revision,
@@ -198,11 +202,11 @@ class Services:
 
     def _impossible(self, member: Member) -> str:
         groups = (
-            (group_of(member.ticket)._replace(shape=part.shape) for part in member.ticket.parts)
-            if member.ticket
+            (group_of(member.pending)._replace(shape=part.shape) for part in member.pending.parts)
+            if member.pending
             else ()
         )
-        return next(filter(None, (explain.explain_impossible(group, self._manager) for group in groups)), "")
+        return next(filter(None, (wait_reasons.explain_impossible(group, self._manager) for group in groups)), "")
 
     def _look(self, service: Service, now: Instant) -> list[Effect]:
         before, stable = list(service.members.values()), service.stable
@@ -218,8 +222,10 @@ class Services:
         Rollout(service, lambda member: not self._impossible(member), now).step()
         for member in before:
             if member.id not in service.members:
-                self.crew.unqueue(member)
-        effects = [effect for member in service.members.values() for effect in self.crew.tend(service, member, now)]
+                self.replica_launcher.unqueue(member)
+        effects = [
+            effect for member in service.members.values() for effect in self.replica_launcher.tend(service, member, now)
+        ]
         needed = {service.revision, service.stable, service.previous, *(m.revision for m in service.members.values())}
         if service.stable != stable or not needed.issuperset(service.templates):
             service.templates = {revision: kept for revision, kept in service.templates.items() if revision in needed}

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from cluster_mgr.manager import ClusterLeaseManager
 from cluster_mgr.scheduling.cluster_view import NodeView
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.pending import PendingRequest
 from cluster_mgr.store_effects import SaveLog, SendWhenSaved
 from cluster_mgr.workloads.services.state import Member, Phase, Process, Service
 from lease_core import limits
@@ -23,7 +23,7 @@ _NO_FAULT = (EndCause.REVOKED, EndCause.KILLED, EndCause.NODE_LOST, EndCause.FEN
 _Found = tuple[Service, Member, Process]
 
 
-class Crew:
+class ReplicaLauncher:
     """As for jobs, every order waits for the store, and a group starts in two phases."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Crew:
         self._on_failed = on_failed
         self._salt = f"{random.getrandbits(24):06x}"
         self._live: dict[str, _Found] = {}
-        self._placing: dict[Ticket, tuple[Service, Member, list[Process]]] = {}
+        self._placing: dict[PendingRequest, tuple[Service, Member, list[Process]]] = {}
         self._lost_at: dict[str, Instant] = {}
         self._has_placed = False
 
@@ -71,24 +71,24 @@ class Crew:
         is_quiet = all(process.phase in (Phase.WAITING, Phase.RUNNING) for process in member.processes)
         may_start = is_quiet and not member.is_leaving and now >= member.start_at
         waiting = [process for process in member.processes if may_start and process.phase is Phase.WAITING]
-        if member.ticket and set(self._placing[member.ticket][2]) != set(waiting):
+        if member.pending and set(self._placing[member.pending][2]) != set(waiting):
             self.unqueue(member)
-        if waiting and member.ticket is None:
+        if waiting and member.pending is None:
             self._queue(service, member, waiting, now)
         return effects
 
     def unqueue(self, member: Member) -> None:
-        if ticket := member.ticket:
-            self._manager.line.remove(ticket)
-            del self._placing[ticket]
-            member.ticket = None
+        if pending := member.pending:
+            self._manager.line.remove(pending)
+            del self._placing[pending]
+            member.pending = None
 
     # From the planner
 
-    def on_placed(self, ticket: Ticket, nodes: list[NodeView], now: Instant) -> list[Effect]:
-        service, member, processes = self._placing.pop(ticket)
-        member.ticket, self._has_placed, effects = None, True, list[Effect]()
-        for process, request, node in zip(processes, ticket.parts, nodes, strict=True):
+    def on_placed(self, pending: PendingRequest, nodes: list[NodeView], now: Instant) -> list[Effect]:
+        service, member, processes = self._placing.pop(pending)
+        member.pending, self._has_placed, effects = None, True, list[Effect]()
+        for process, request, node in zip(processes, pending.parts, nodes, strict=True):
             service.last_start += 1
             role, process.start = service.role(member, process.role), service.last_start
             process.phase, process.is_prepared, process.lease_id = Phase.PREPARING, False, m.rank_id(request.id, 0)
@@ -100,10 +100,10 @@ class Crew:
             effects.append(SendWhenSaved(node.link, order))
         return effects
 
-    def on_failed(self, ticket: Ticket, why: str, now: Instant) -> list[Effect]:
+    def on_failed(self, pending: PendingRequest, why: str, now: Instant) -> list[Effect]:
         """It is pinned to a node that is drained. It asks again until that is back."""
-        _, member, _ = self._placing.pop(ticket)
-        member.ticket, member.reason, member.start_at = None, why, now + 1
+        _, member, _ = self._placing.pop(pending)
+        member.pending, member.reason, member.start_at = None, why, now + 1
         return []
 
     # From nodes
@@ -186,9 +186,9 @@ class Crew:
 
     def _queue(self, service: Service, member: Member, processes: list[Process], now: Instant) -> None:
         def request_for(process: Process) -> LeaseRequest:
-            self._manager.tickets_made += 1
+            self._manager.pending_requests_made += 1
             request = service.role(member, process.role).request
-            id = f"{PREFIX}{service.spec.name}.{member.ordinal}.{self._salt}{self._manager.tickets_made:x}"
+            id = f"{PREFIX}{service.spec.name}.{member.ordinal}.{self._salt}{self._manager.pending_requests_made:x}"
             return replace(request, id=id, prefer_node=request.prefer_node or process.node)
 
         def size(process: Process) -> tuple[int, int, int]:
@@ -198,11 +198,11 @@ class Crew:
         # Largest first, as the small ones fit in what is left over.
         processes.sort(key=size, reverse=True)
         parts, name = tuple(map(request_for, processes)), f"{service.spec.name}/{member.ordinal}"
-        member.ticket = Ticket(
-            parts[0], now, self._manager.tickets_made, sponsor=self, name=name, count=len(parts), parts=parts
+        member.pending = PendingRequest(
+            parts[0], now, self._manager.pending_requests_made, listener=self, name=name, count=len(parts), parts=parts
         )
-        self._placing[member.ticket] = service, member, processes
-        self._manager.queue_and_schedule_lease(member.ticket)
+        self._placing[member.pending] = service, member, processes
+        self._manager.queue_and_schedule_lease(member.pending)
 
     def _stop(self, service: Service, member: Member, process: Process) -> list[Effect]:
         process.phase, process.is_ready = Phase.STOPPING, False

@@ -86,7 +86,7 @@ class Rollout:
                 member.is_retired = True
 
     def _must_make_room(self, new: Member) -> bool:
-        has_no_room = new.ticket is not None and self._now >= new.ticket.since + _ROOM_WITHIN_S
+        has_no_room = new.pending is not None and self._now >= new.pending.since + _ROOM_WITHIN_S
         # A member and its replacement count as one.
         serving = len(
             {member.replaced_by or member.id for member in self._service.members.values() if member.is_serving}

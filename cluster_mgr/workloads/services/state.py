@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from cluster_mgr.scheduling.pending import Ticket
+from cluster_mgr.scheduling.pending import PendingRequest
 from lease_core.model.leases import Instant
 from lease_core.model.services import Role, ServiceSpec, Template
 
@@ -62,7 +62,7 @@ class Member:
     reason: str = ""
 
     def __post_init__(self) -> None:
-        self.ticket: Ticket | None = None
+        self.pending: PendingRequest | None = None
         self.start_at: Instant = 0.0
         self.is_revoked = False
         # When a revocation's deadline leaves no more time to wait for a replacement.
