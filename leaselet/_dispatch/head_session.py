@@ -1,31 +1,48 @@
 """A client's own link to the head. While it is open, the client's references, unnamed actors and pools live."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from lease_core import messages as m
-from lease_core.effects import Link, Send
+from lease_core.effects import Effect, Link, Send
+from lease_core.model.actors import ActorInfo
 from lease_core.model.leases import Instant
 
-if TYPE_CHECKING:
-    from leaselet._dispatch.actor_caller import ActorCaller
-    from leaselet._dispatch.client_state import ClientState
-    from leaselet._dispatch.elastic_leases import ElasticLeases
-
 _REDIAL_S = 0.25
+
+
+class Links(Protocol):
+    """What it needs of the client's state, which owns it."""
+
+    effects: list[Effect]
+    heads: list[str]
+
+    def wake(self, holder: Any) -> None: ...
+    def use(self, link: Link, user: Any, now: Instant) -> None: ...
+
+
+class ActorWatcher(Protocol):
+    actor_id: str
+    owns: bool
+
+    def on_news(self, info: ActorInfo, now: Instant) -> None: ...
+
+
+class PoolReporter(Protocol):
+    report: m.PoolReport
+
+    def on_target(self, members: int) -> None: ...
 
 
 class HeadSession:
     """It tells each new head everything again, so a head stores none of it."""
 
-    def __init__(self, client_state: ClientState) -> None:
+    def __init__(self, client_state: Links) -> None:
         self.is_woken = False
-        self.watched: dict[str, ActorCaller] = {}
+        self.watched: dict[str, ActorWatcher] = {}
         self._client_state = client_state
-        self._pools: dict[str, ElasticLeases] = {}
+        self._pools: dict[str, PoolReporter] = {}
         self._held: Counter[str] = Counter()
         self._link: Link = ""
         self._dials = 0
@@ -42,11 +59,11 @@ class HeadSession:
             del self._held[blob_id]
             self._tell(m.Hold((), (blob_id,)))
 
-    def watch(self, caller: ActorCaller) -> None:
+    def watch(self, caller: ActorWatcher) -> None:
         self.watched[caller.actor_id] = caller
         self._tell(m.Watch(caller.actor_id, caller.owns))
 
-    def report(self, pool: ElasticLeases) -> None:
+    def report(self, pool: PoolReporter) -> None:
         self._pools[pool.report.pool] = pool
         self._tell(pool.report)
         if pool.report.is_closed:
