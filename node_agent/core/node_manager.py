@@ -1,7 +1,6 @@
-"""The agent as a state machine. It joins the two managers, and so it is where a drain happens."""
+"""The agent as a state machine. It joins the cluster manager, the local manager and the node's other parts."""
 
 from collections import deque
-from dataclasses import dataclass
 from random import Random
 
 from msgspec.structs import replace
@@ -12,9 +11,8 @@ from lease_core import limits
 from lease_core import messages as m
 from lease_core.effects import Effect, Link, Pace, Send, log
 from lease_core.errors import ErrorCode
-from lease_core.model.events import REQUEUED
 from lease_core.model.leases import RECALLABLE, EndCause, Instant, RevokeCause
-from lease_core.model.nodes import DrainProgress, DrainReason, Mark, NodeInfo, NodeSpec, NodeState
+from lease_core.model.nodes import DrainReason, NodeInfo, NodeSpec, NodeState
 from lease_core.names import some
 from lease_core.request_reply import ReplyHandle, RequestProxy
 from local_mgr.effects import CancelFetch, FetchInputs, KillCommand, LeaseEnded
@@ -22,6 +20,7 @@ from local_mgr.lease import Lease
 from local_mgr.manager import LocalLeaseManager
 from node_agent.core.actor_host import ActorHost, AsClient, is_seat
 from node_agent.core.command_manager import CommandManager
+from node_agent.core.drain import Drainer, is_sooner
 from node_agent.core.lease_handler import LeaseHandler
 from node_agent.core.peer_view import PeerView
 from node_agent.core.pull_manager import Evict, Fetched, PullManager
@@ -44,16 +43,6 @@ class ExtendFences(Effect, frozen=True):
     until: Instant
 
 
-@dataclass(slots=True)
-class _Drain:
-    reason: DrainReason
-    message: str = ""
-    kill_at: Instant | None = None
-    requeued: int = 0
-    revoked: int = 0
-    killed: int = 0
-
-
 class NodeManager:
     def __init__(self, spec: NodeSpec, head_address: str, random: Random) -> None:
         self.spec = spec
@@ -63,6 +52,7 @@ class NodeManager:
         self._lease_handler = LeaseHandler(spec, self.local, self._count_end)
         self._command_manager = CommandManager(self.local, HEAD, self._count_end)
         self._reporter = StatusReporter(spec, self.local)
+        self._drainer = Drainer(self.local, self._lease_handler, self._command_manager, self._reporter)
         self._own_view = self.cluster.view.add(spec, self._reporter.load, "")
         self._peers = PeerView(spec.name, self.cluster)
         self.pull_manager = PullManager(self.cluster.view, spec.name, HEAD, self._peer_addresses)
@@ -72,21 +62,10 @@ class NodeManager:
         self._reports_to: Link = ""
         self._has_head = False
         self._contended = False
-        self._mark = Mark.NONE
-        self._is_cordoned = False
-        self._drain: _Drain | None = None
-        self._has_unreported = False
-        self._has_left = False
 
     @property
     def state(self) -> NodeState:
-        if self._drain is None:
-            return NodeState.CORDONED if self._is_cordoned else NodeState.ALIVE
-        if not self.local.is_empty:
-            return NodeState.DRAINING
-        if self._has_unreported and not self._has_left:
-            return NodeState.DRAINING
-        return NodeState.DRAINED if self._drain.reason is DrainReason.MAINTENANCE else NodeState.LEFT
+        return self._drainer.state
 
     @property
     def pace(self) -> Pace:
@@ -104,7 +83,7 @@ class NodeManager:
         self._refresh(now)
         self._reports_to = HEAD
         status, report_buffer = (
-            self._reporter.whole(self._mark, self._progress(now), now),
+            self._reporter.whole(self._drainer.mark, self._drainer.progress(now), now),
             self._command_manager.report_buffer,
         )
         register = m.Register(
@@ -201,7 +180,7 @@ class NodeManager:
         return self._finish(self._command_manager.on_exited(lease_id, code, cause, detail, now), now)
 
     def on_terminate(self, deadline_s: float, message: str, now: Instant) -> list[Effect]:
-        return self._finish(self._accept_drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
+        return self._finish(self._drainer.drain(m.Drain("", DrainReason.PREEMPTION, deadline_s, message), now), now)
 
     def advance(self, now: Instant) -> list[Effect]:
         """One pass, after each batch of events and at each tick."""
@@ -225,69 +204,16 @@ class NodeManager:
         effects += self._peers.poll(now)
         # The report goes first, so that the head decides on what follows with a current view.
         effects[:0] = self._report(now)
-        if self.state is NodeState.LEFT and not self._has_left:
-            self._has_left = True
+        if self._drainer.leave_if_empty():
             effects += [log("node left"), Exit()]
         return effects
 
-    # Drain
-
-    def _accept_drain(self, order: m.Drain, now: Instant) -> list[Effect]:
-        drain = self._drain = self._drain or _Drain(order.reason)
-        if order.reason is DrainReason.MAINTENANCE:
-            self._mark = Mark.MAINTENANCE
-        else:
-            # A machine that is going away does so whatever else is said of it.
-            drain.reason = order.reason
-        drain.message = order.message or drain.message
-        if order.deadline_s is not None and (drain.kill_at is None or now + order.deadline_s < drain.kill_at):
-            drain.kill_at = now + order.deadline_s
-        requeued, effects = self._requeue_ungranted()
-        drain.requeued += requeued
-        effects += self.local.keep_workers(False, drain.kill_at)
-        cause = RevokeCause.MAINTENANCE if drain.reason is DrainReason.MAINTENANCE else RevokeCause.PREEMPTION
-        for lease in self.local.ledger:
-            is_due_sooner = lease.revoked_for is RevokeCause.RECLAIM and not _is_sooner(drain.kill_at, lease.kill_at)
-            if not lease.ending and not is_due_sooner and (lease.revoked_for, lease.kill_at) != (cause, drain.kill_at):
-                drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
-                effects += self._lease_handler.revoke(lease, cause, drain.kill_at, now)
-        fields = {"reason": order.reason.value, "deadline_s": order.deadline_s, "message": order.message}
-        return [log("drain accepted", **fields, requeued=drain.requeued, revoked=drain.revoked), *effects]
-
-    def _requeue_ungranted(self) -> tuple[int, list[Effect]]:
-        # Requeued rather than failed: a lease that fitted only here must wait for another node. Its
-        # sender, be it this node's cluster manager, has kept the request and its reply handle, and
-        # calls `queue_and_schedule_lease` on getting it back.
-        ungranted, effects = self.local.cancel_leases_without_reply(lambda _: True)
-        self._command_manager.drop_all_followers()
-        for lease in ungranted:
-            if lease.is_command:
-                self._command_manager.on_requeued(lease)
-            else:
-                effects += self._lease_handler.hand_back(lease)
-            self._reporter.on_ended(lease, REQUEUED)
-            effects.append(log("lease requeued", lease=lease.id))
-        return len(ungranted), effects
-
-    def _cordon(self, until_exit: bool = False) -> list[Effect]:
-        self._is_cordoned = True
-        self._mark = self._mark if until_exit else self._mark.cordoned()
-        return [log("node cordoned"), *self._requeue_ungranted()[1]]
-
-    def _uncordon(self, now: Instant) -> list[Effect]:
-        self._mark, self._is_cordoned, self._drain = Mark.NONE, False, None
-        effects = [log("node uncordoned"), *self.local.keep_workers(True)]
-        for lease in self.local.ledger:
-            # A notice cannot be unsaid, but there is no more reason to kill.
-            is_the_drains = lease.revoked_for is not RevokeCause.RECLAIM and lease.kill_at is not None
-            if lease.revoked_for and is_the_drains and not lease.ending:
-                effects += self._lease_handler.revoke(lease, lease.revoked_for, None, now)
-        return effects
+    # Orders
 
     def _on_order(
         self, reply_handle: ReplyHandle, order: m.Drain | m.Cordon | m.Uncordon, now: Instant
     ) -> list[Effect]:
-        old_mark = self._mark
+        old_mark = self._drainer.mark
         if isinstance(order, m.Drain):
             if order.reason is DrainReason.IDLE and self.local.ledger:
                 held = (f"{lease.id} (client {lease.request.account.owner})" for lease in self.local.ledger)
@@ -296,29 +222,24 @@ class NodeManager:
                         m.Refused(ErrorCode.DRAIN_REFUSED, f"{self.spec.name} is not idle: it holds {some(held)}")
                     )
                 ]
-            effects = self._accept_drain(order, now)
-        elif self._has_left:
+            effects = self._drainer.drain(order, now)
+        elif self._drainer.has_left:
             return [reply_handle.answer(m.Refused(ErrorCode.UNAVAILABLE, f"{self.spec.name} has left the cluster"))]
         else:
-            effects = self._cordon(order.until_exit) if isinstance(order, m.Cordon) else self._uncordon(now)
+            effects = (
+                self._drainer.cordon(order.until_exit) if isinstance(order, m.Cordon) else self._drainer.uncordon(now)
+            )
         effects = self._finish(effects, now)
         # The head must know before whoever gets the answer can ask it anything.
         effects += self._report_now(now)
-        answer = m.NodeList((NodeInfo(self.spec, self._reporter.load, self._progress(now)),))
-        if self._mark is not old_mark and self._has_head and reply_handle.link != HEAD:
+        answer = m.NodeList((NodeInfo(self.spec, self._reporter.load, self._drainer.progress(now)),))
+        if self._drainer.mark is not old_mark and self._has_head and reply_handle.link != HEAD:
             return [*effects, self._relay.pass_on(reply_handle, m.Durably(answer), HEAD)]
         return [*effects, reply_handle.answer(answer)]
 
     def _count_end(self, lease: Lease, cause: EndCause) -> None:
         self._reporter.on_ended(lease, cause.value)
-        if self._drain and cause is EndCause.KILLED:
-            self._drain.killed += 1
-
-    def _progress(self, now: Instant) -> DrainProgress | None:
-        if (drain := self._drain) is None:
-            return None
-        left_s = None if drain.kill_at is None else max(0.0, drain.kill_at - now)
-        return DrainProgress(drain.reason, drain.message, left_s, drain.requeued, drain.revoked, drain.killed)
+        self._drainer.on_lease_ended(cause)
 
     # Routing
 
@@ -400,7 +321,7 @@ class NodeManager:
             case m.Answer() if asked := self._relay.on_answer(HEAD, message):
                 return [asked[0].answer(message.message)]
             case m.Recall() if lease := self.local.granted(message.lease_id):
-                if message.deadline_s is not None and _is_sooner(now + message.deadline_s, lease.kill_at):
+                if message.deadline_s is not None and is_sooner(now + message.deadline_s, lease.kill_at):
                     return self._lease_handler.revoke(lease, RevokeCause.RECLAIM, now + message.deadline_s, now)
                 if not lease.revoked_for and lease.request.kind in RECALLABLE and not lease.is_paused:
                     return self._lease_handler.revoke(lease, RevokeCause.RECALL, None, now)
@@ -416,15 +337,7 @@ class NodeManager:
         self.cluster.set_head(HEAD)
         # Not before: the head may have a mark for this name.
         self.cluster.view.set_link(self._own_view, _SELF)
-        if message.mark in (None, self._mark):
-            return []
-        if message.mark is Mark.MAINTENANCE:
-            return self._accept_drain(m.Drain("", message=message.message), now)
-        if self._drain and self._drain.reason is not DrainReason.MAINTENANCE:
-            self._mark = message.mark or Mark.NONE
-            return []
-        effects = self._uncordon(now)
-        return effects + self._cordon() if message.mark is Mark.CORDON else effects
+        return self._drainer.adopt_mark(message, now)
 
     def _on_ask(self, reply_handle: ReplyHandle, message: m.Message, now: Instant) -> list[Effect]:
         is_from_head = reply_handle.link == HEAD
@@ -489,14 +402,12 @@ class NodeManager:
         return self._lease_handler.translate(effect)
 
     def _refresh(self, now: Instant) -> None:
-        self._has_unreported = self._drain is not None and self._command_manager.has_unreported(
-            self._drain.kill_at, now
-        )
+        self._drainer.refresh(now)
         load = self._reporter.refresh(self.state, self._contended)
         self.cluster.on_load(self._own_view, load, self._reporter.take_settled(_SELF))
 
     def _report(self, now: Instant) -> list[Effect]:
-        return self._reporter.report(self._reports_to, self._mark, self._progress(now), now)
+        return self._reporter.report(self._reports_to, self._drainer.mark, self._drainer.progress(now), now)
 
     def _report_now(self, now: Instant) -> list[Effect]:
         self._refresh(now)
@@ -513,8 +424,3 @@ class NodeManager:
 
 def worker_of(fetched: Fetched) -> str:
     return fetched.waiter.removeprefix(_WORKER)
-
-
-def _is_sooner(first: Instant | None, second: Instant | None) -> bool:
-    """None is never."""
-    return first is not None and (second is None or first < second)

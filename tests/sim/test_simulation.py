@@ -18,7 +18,7 @@ from lease_core.effects import Send
 from lease_core.messages.resend_buffer import ResendBuffer
 from lease_core.model.resources import NodeResources
 from node_agent.core.command_manager import CommandManager
-from node_agent.core.node_manager import NodeManager
+from node_agent.core.drain import Drainer
 from tests.sim.scenario import Scenario
 
 SEEDS = 500
@@ -46,7 +46,7 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 def drops_starting_leases(self):
-    cancelled, effects = self.local.cancel_leases_without_reply(lambda _: True)
+    cancelled, effects = self._local.cancel_leases_without_reply(lambda _: True)
     return len(cancelled), effects
 
 
@@ -65,13 +65,13 @@ def replies_twice(self, pending, message, reply=ClusterLeaseManager.reply):
 
 BUGS = {
     "a drain drops starting leases": (
-        NodeManager,
+        Drainer,
         "_requeue_ungranted",
         drops_starting_leases,
         "not done|no reply|holds",
     ),
     "a drain leaves starting leases to be granted": (
-        NodeManager,
+        Drainer,
         "_requeue_ungranted",
         lambda _: (0, []),
         "granted while|cannot go",

@@ -1,0 +1,165 @@
+"""Takes a node out of use, by a drain or a cordon, and puts it back."""
+
+from dataclasses import dataclass
+
+from lease_core import messages as m
+from lease_core.effects import Effect, log
+from lease_core.model.events import REQUEUED
+from lease_core.model.leases import EndCause, Instant, RevokeCause
+from lease_core.model.nodes import DrainProgress, DrainReason, Mark, NodeState
+from local_mgr.manager import LocalLeaseManager
+from node_agent.core.command_manager import CommandManager
+from node_agent.core.lease_handler import LeaseHandler
+from node_agent.core.status_reporter import StatusReporter
+
+
+@dataclass(slots=True)
+class _Drain:
+    reason: DrainReason
+    message: str = ""
+    kill_at: Instant | None = None
+    requeued: int = 0
+    revoked: int = 0
+    killed: int = 0
+
+
+class Drainer:
+    """Owns the node's state: alive, cordoned, draining, drained or left. `NodeManager` gives it the orders.
+
+    Within the one step that accepts a drain:
+
+    1. The state stops being `ALIVE`, so the node admits nothing more.
+    2. Each ungranted lease is cancelled with no reply, and goes back to the cluster managers that sent it.
+    3. Warm workers are told to exit.
+    4. Each granted lease is revoked, with the drain's deadline.
+
+    The node is empty once no lease or worker is left, and the head has stored what its commands had to report.
+    """
+
+    def __init__(
+        self,
+        local: LocalLeaseManager,
+        lease_handler: LeaseHandler,
+        command_manager: CommandManager,
+        reporter: StatusReporter,
+    ) -> None:
+        # What an operator has said of the node. The head keeps it under the node's name, through a reboot.
+        self.mark = Mark.NONE
+        self.has_left = False
+        self._local = local
+        self._lease_handler = lease_handler
+        self._command_manager = command_manager
+        self._reporter = reporter
+        self._is_cordoned = False
+        self._drain: _Drain | None = None
+        self._has_unreported = False
+
+    @property
+    def state(self) -> NodeState:
+        if self._drain is None:
+            return NodeState.CORDONED if self._is_cordoned else NodeState.ALIVE
+        if not self._local.is_empty or (self._has_unreported and not self.has_left):
+            return NodeState.DRAINING
+        return NodeState.DRAINED if self._drain.reason is DrainReason.MAINTENANCE else NodeState.LEFT
+
+    def progress(self, now: Instant) -> DrainProgress | None:
+        if (drain := self._drain) is None:
+            return None
+        left_s = None if drain.kill_at is None else max(0.0, drain.kill_at - now)
+        return DrainProgress(drain.reason, drain.message, left_s, drain.requeued, drain.revoked, drain.killed)
+
+    # Orders
+
+    def drain(self, order: m.Drain, now: Instant) -> list[Effect]:
+        """A repeat can bring the deadline forward, never back."""
+        drain = self._drain = self._drain or _Drain(order.reason)
+        if order.reason is DrainReason.MAINTENANCE:
+            self.mark = Mark.MAINTENANCE
+        else:
+            # A machine that is going away does so even if it is also drained for maintenance.
+            drain.reason = order.reason
+        drain.message = order.message or drain.message
+        if order.deadline_s is not None and is_sooner(now + order.deadline_s, drain.kill_at):
+            drain.kill_at = now + order.deadline_s
+        requeued, effects = self._requeue_ungranted()
+        drain.requeued += requeued
+        effects += self._local.keep_workers(False, drain.kill_at)
+        effects += self._revoke_granted(drain, now)
+        fields = {"reason": order.reason.value, "deadline_s": order.deadline_s, "message": order.message}
+        return [log("drain accepted", **fields, requeued=drain.requeued, revoked=drain.revoked), *effects]
+
+    def cordon(self, until_exit: bool = False) -> list[Effect]:
+        self._is_cordoned = True
+        self.mark = self.mark if until_exit else self.mark.cordoned()
+        return [log("node cordoned"), *self._requeue_ungranted()[1]]
+
+    def uncordon(self, now: Instant) -> list[Effect]:
+        self.mark, self._is_cordoned, self._drain = Mark.NONE, False, None
+        effects = [log("node uncordoned"), *self._local.keep_workers(True)]
+        for lease in self._local.ledger:
+            # The lease's owner has had its notice, so it stays revoked. Only the drain's deadline is lifted.
+            has_drains_deadline = lease.revoked_for is not RevokeCause.RECLAIM and lease.kill_at is not None
+            if lease.revoked_for and has_drains_deadline and not lease.ending:
+                effects += self._lease_handler.revoke(lease, lease.revoked_for, None, now)
+        return effects
+
+    def adopt_mark(self, registered: m.Registered, now: Instant) -> list[Effect]:
+        """For a mark that the head has for this node's name, and the agent has not."""
+        if registered.mark in (None, self.mark):
+            return []
+        if registered.mark is Mark.MAINTENANCE:
+            return self.drain(m.Drain("", message=registered.message), now)
+        if self._drain and self._drain.reason is not DrainReason.MAINTENANCE:
+            self.mark = registered.mark or Mark.NONE
+            return []
+        effects = self.uncordon(now)
+        return effects + self.cordon() if registered.mark is Mark.CORDON else effects
+
+    # Events
+
+    def on_lease_ended(self, cause: EndCause) -> None:
+        if self._drain and cause is EndCause.KILLED:
+            self._drain.killed += 1
+
+    def refresh(self, now: Instant) -> None:
+        drain = self._drain
+        self._has_unreported = drain is not None and self._command_manager.has_unreported(drain.kill_at, now)
+
+    def leave_if_empty(self) -> bool:
+        """True once, when the agent is to exit."""
+        is_leaving = self.state is NodeState.LEFT and not self.has_left
+        self.has_left |= is_leaving
+        return is_leaving
+
+    def _requeue_ungranted(self) -> tuple[int, list[Effect]]:
+        # Requeued rather than failed: a lease that fitted only here must wait for another node. Its
+        # sender, be it this node's cluster manager, has kept the request and its reply handle, and
+        # calls `queue_and_schedule_lease` on getting it back.
+        ungranted, effects = self._local.cancel_leases_without_reply(lambda _: True)
+        self._command_manager.drop_all_followers()
+        for lease in ungranted:
+            if lease.is_command:
+                self._command_manager.on_requeued(lease)
+            else:
+                effects += self._lease_handler.hand_back(lease)
+            self._reporter.on_ended(lease, REQUEUED)
+            effects.append(log("lease requeued", lease=lease.id))
+        return len(ungranted), effects
+
+    def _revoke_granted(self, drain: _Drain, now: Instant) -> list[Effect]:
+        cause = RevokeCause.MAINTENANCE if drain.reason is DrainReason.MAINTENANCE else RevokeCause.PREEMPTION
+        effects: list[Effect] = []
+        for lease in self._local.ledger:
+            is_reclaimed_first = lease.revoked_for is RevokeCause.RECLAIM and not is_sooner(
+                drain.kill_at, lease.kill_at
+            )
+            has_this_notice = (lease.revoked_for, lease.kill_at) == (cause, drain.kill_at)
+            if not (lease.ending or is_reclaimed_first or has_this_notice):
+                drain.revoked += lease.revoked_for in (None, RevokeCause.RECALL, RevokeCause.RECLAIM)
+                effects += self._lease_handler.revoke(lease, cause, drain.kill_at, now)
+        return effects
+
+
+def is_sooner(first: Instant | None, second: Instant | None) -> bool:
+    """None is never."""
+    return first is not None and (second is None or first < second)
