@@ -33,7 +33,7 @@ class ClusterLeaseManager:
         self.pending_requests: dict[str, PendingRequest] = {}
         self.placer = Placer(view, random)
         self._head: Link = ""
-        self.pending_requests_made = 0
+        self.requests_made = 0
         self._open_by_owner: Counter[str] = Counter()
         self._sent: dict[Link, dict[str, PendingRequest]] = {}
         self._awaited: dict[Link, dict[str, PendingRequest]] = {}
@@ -78,9 +78,9 @@ class ClusterLeaseManager:
                 text = f"client {owner} has {limits.MAX_WAITING_REQUESTS:,} requests waiting, which is the limit"
                 return [Send(link, Failed(lease_id, ErrorCode.LIMIT_EXCEEDED, text))]
             self._open_by_owner[owner] += 1
-            self.pending_requests_made += 1
+            self.requests_made += 1
             pending = self.pending_requests[lease_id] = PendingRequest(
-                message.request, now - message.age_s, self.pending_requests_made
+                message.request, now - message.age_s, self.requests_made
             )
             if holder := held_by or self._last_grantor(lease_id):
                 effects.append(self._send(pending, holder, now))
@@ -110,7 +110,7 @@ class ClusterLeaseManager:
 
     def on_reply(self, link: Link, message: Granted | Failed) -> list[Effect]:
         pending = self.pending_requests.get(message.lease_id)
-        # A ticket that was taken back and sent elsewhere gets its reply from there.
+        # A request that was taken back and sent elsewhere gets its reply from there.
         if pending is None or pending.sent_to != link:
             return []
         if isinstance(message, Granted):
@@ -153,7 +153,7 @@ class ClusterLeaseManager:
     # Deciding
 
     def queue_and_schedule_lease(self, pending: PendingRequest) -> None:
-        """Puts a ticket in the line at its old age, for the pass that follows each batch of events."""
+        """Puts a request in the line at its old age, for the pass that follows each batch of events."""
         if pending.sent_to:
             _discard(self._sent, pending.sent_to, pending.id)
             pending.sent_to = ""
@@ -191,7 +191,7 @@ class ClusterLeaseManager:
         return effects
 
     def place(self, pending: PendingRequest, now: Instant) -> list[Effect]:
-        """Forwards a ticket from the line to a node that has room, or does nothing."""
+        """Forwards a request from the line to a node that has room, or does nothing."""
         request = pending.request
         # With no head, fenced work would only be killed.
         is_barred = request.shape.fenced and not self._head and not self.view.is_heads
@@ -213,7 +213,7 @@ class ClusterLeaseManager:
         return True
 
     def fail(self, pending: PendingRequest, code: ErrorCode, why: str, now: Instant) -> list[Effect]:
-        """For a ticket in the line. One job's failure can take another's ticket out."""
+        """For a request in the line. One job's failure can take another's request out."""
         if pending not in self.line:
             return []
         if pending.listener is None:
@@ -222,7 +222,7 @@ class ClusterLeaseManager:
         return pending.listener.on_failed(pending, why, now)
 
     def reply(self, pending: PendingRequest, message: Granted | Failed) -> list[Effect]:
-        """The one place where a client's ticket ends."""
+        """The one place where a client's request ends."""
         del self.pending_requests[pending.id]
         owner = pending.request.account.owner
         self._open_by_owner[owner] -= 1

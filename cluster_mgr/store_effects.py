@@ -87,7 +87,7 @@ class SaveLog(Effect, frozen=True):
 
 
 class AnswerWhenSaved(Effect, frozen=True):
-    """Sent once every save before it is durable. If one fails, the asker gets a refusal instead."""
+    """Sent once every save before it is durable. If one fails, whoever asked gets a refusal instead."""
 
     reply_handle: ReplyHandle
     message: Message

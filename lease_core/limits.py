@@ -82,7 +82,7 @@ INFEASIBLE_AFTER_S = 10.0
 TOMBSTONE_S = 120.0
 HEARTBEAT_S = 1.0
 NODE_SILENCE_S = 10.0
-# How long an agent keeps a link whose stream has broken. With the 6 s that it can take to notice, under a TTL.
+# How long an agent keeps a link whose stream has broken. With keepalive's 6 s, this is still under one lease TTL.
 RESUME_S = 3.0
 # Fenced work is killed this long after the head last answered.
 FENCE_S = 8.0

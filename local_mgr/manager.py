@@ -37,6 +37,12 @@ _START_ATTEMPTS = 3
 
 
 class LocalLeaseManager:
+    """Owns the node's ledger and its pool of workers, and moves each lease through its states.
+
+    A lease's resources are freed only once its worker is idle or its process tree is gone. It sends no message:
+    `LeaseHandler` and `CommandManager` call it, and turn its effects into replies.
+    """
+
     def __init__(self, total: NodeResources, gpu_ids: tuple[str, ...] = ()) -> None:
         self.ledger = Ledger(total)
         self.tombstones: ExpiringMap[str, EndCause] = ExpiringMap(limits.MAX_TOMBSTONES)

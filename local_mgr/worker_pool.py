@@ -25,6 +25,12 @@ class _Worker:
 
 
 class WorkerPool:
+    """`LocalLeaseManager`'s record of the node's workers.
+
+    A worker that has run one holder's code serves only that holder. One that has been told to stop stays on record
+    until its exit is reported, so that the node does not count as empty too soon.
+    """
+
     def __init__(self, most_idle: int, most_fresh: int) -> None:
         """Fresh workers have their own bound, since they share nearly all their memory with the template."""
         self._most_idle = most_idle

@@ -53,6 +53,11 @@ class _ToSeat(SendQueue):
 
 
 class Agent(StateMachineDriver):
+    """Carries out `NodeManager`'s effects, and reports back to it.
+
+    Batches of calls and a command's input go straight to their worker or command, since they need no decision.
+    """
+
     def __init__(
         self,
         node: NodeManager,

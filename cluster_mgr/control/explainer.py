@@ -119,9 +119,8 @@ class Explainer:
 
     def waiting(self, pending: PendingRequest, now: Instant) -> str:
         request, group, view = pending.request, group_of(pending), self._view
-        lines = [
-            f"{pending.name or pending.id} has waited {format_duration(now - pending.since)} for {wait_reasons.wanted(group)}."
-        ]
+        waited = format_duration(now - pending.since)
+        lines = [f"{pending.name or pending.id} has waited {waited} for {wait_reasons.wanted(group)}."]
         if placed_on := view.by_link.get(pending.sent_to):
             return f"{lines[0]} It has just been placed on {placed_on.name}."
         if impossible := wait_reasons.explain_impossible(group, self._manager):

@@ -30,6 +30,12 @@ from lease_core.request_reply import ReplyHandle
 
 
 class HeadState:
+    """Owns all of the head's parts, and routes each message to the one that it concerns.
+
+    The head's shell calls `on_message` and `on_link_closed` for events, and then `advance` for one pass. Each gives its
+    saves ahead of its other effects, so that an answer can wait until what it reports is stored.
+    """
+
     def __init__(self, random: Random, now: Instant, saved: Saved | None = None, unix_offset_s: float = 0.0) -> None:
         """Raises UnreadableRow."""
         saved = saved or Saved()

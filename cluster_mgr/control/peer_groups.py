@@ -1,4 +1,4 @@
-"""Feeds each agent's view. Nodes are split into cells, and an agent hears only of its own."""
+"""Feeds each agent's view. Nodes are split into peer groups, and an agent hears only of its own group."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Takes tickets out of the head's line and onto nodes, a gang whole or not at all."""
+"""Takes requests out of the head's line and onto nodes, a gang whole or not at all."""
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ class Allocator:
     def __init__(self, manager: ClusterLeaseManager) -> None:
         self._manager = manager
         self._view = manager.view
-        # Tickets up to this number were waiting when a gang last started.
+        # Requests up to this number were waiting when a gang last started.
         self.overtaken_through = 0
         # How many more leases this pass may place. A gang that has begun is finished regardless.
         self.allowance = 0
@@ -47,7 +47,7 @@ class Allocator:
         return effects
 
     def start(self, pending: PendingRequest, now: Instant) -> list[Effect]:
-        """Out of its turn. The ticket stays in the line if it does not fit."""
+        """Out of its turn. The request stays in the line if it does not fit."""
         request = pending.request
         if pending.listener is None:
             is_allowed = self._manager.shares.allows(request.account, request.shape.demand, 1)
@@ -95,7 +95,7 @@ class Allocator:
         nodes = [node for node, _ in plan.allocated]
         self.allowance -= len(nodes)
         if pending.gang:
-            self.overtaken_through = self._manager.pending_requests_made
+            self.overtaken_through = self._manager.requests_made
             nodes = self._renumber(pending, plan, nodes)
         self._manager.shares.on_served(pending.request.account)
         self._manager.line.remove(pending)

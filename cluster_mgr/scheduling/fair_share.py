@@ -185,9 +185,9 @@ def serve_fairly(
     serve: Callable[[PendingRequest], bool],
     passed_over: Callable[[PendingRequest], bool] = lambda _: False,
 ) -> None:
-    """Offers tickets to `serve` one at a time: the lowest share first, then the oldest.
+    """Offers requests to `serve` one at a time: the lowest share first, then the oldest.
 
-    When `serve` returns True it has added to `shares`, and the group's oldest ticket gets another turn,
+    When `serve` returns True it has added to `shares`, and the group's oldest request gets another turn,
     be it the same one. When it returns False, the rest of that group is skipped, and no others.
     """
 

@@ -17,7 +17,7 @@ from lease_core.model.resources import UNIT
 
 
 class PlacementListener(Protocol):
-    """Stands behind a ticket that is the head's own. Both are called once the ticket is out of the line."""
+    """Hears what becomes of a request that is the head's own. Both are called once the request is out of the line."""
 
     def on_placed(self, pending: PendingRequest, nodes: list[NodeView], now: Instant) -> list[Effect]:
         """`nodes` has one entry for each rank."""
@@ -46,7 +46,7 @@ class PendingRequest:
     count: int = 1
     # For a gang whose members differ: each one's own request, largest first. `request` is then the first.
     parts: tuple[LeaseRequest, ...] = ()
-    # Set by its sponsor when it is placed: where, and the ticket that takes its place in the line.
+    # Set by its listener when it is placed: where, and the request that takes its place in the line.
     placed_on: list[NodeView] = field(default_factory=list)
     successor: PendingRequest | None = None
 
@@ -66,7 +66,7 @@ class PendingRequest:
 
 
 class SchedulingClass(NamedTuple):
-    """Tickets that differ only in age: if the oldest cannot be placed, none can."""
+    """Requests that differ only in age: if the oldest cannot be placed, none can."""
 
     shape: Shape
     account: Account
@@ -91,7 +91,7 @@ class _SortedRequests:
 
 
 class PendingRequests:
-    """Grouped by shape, so that one look at the nodes settles many tickets."""
+    """Grouped by shape, so that one look at the nodes settles many requests."""
 
     def __init__(self) -> None:
         self._shapes: dict[Shape, dict[SchedulingClass, _SortedRequests]] = {}
@@ -132,7 +132,7 @@ class PendingRequests:
         return iter(pending_requests.by_age if pending_requests else ())
 
     def totals(self) -> Iterator[tuple[PendingRequest, int]]:
-        """Each group's oldest ticket, and how many leases the group waits for."""
+        """Each group's oldest request, and how many leases the group waits for."""
         return (
             (pending_requests.by_age[0], pending_requests.leases)
             for groups in self._shapes.values()

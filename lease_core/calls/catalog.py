@@ -32,6 +32,11 @@ _MAX_REMEMBERED_BYTES = 64 * limits.MIB
 
 
 class Catalog:
+    """Turns a function into a bundle: its own definition, and those of the globals that it uses.
+
+    Submitting threads call it, under its lock. A bundle never changes, so a call that is sent again sees the same.
+    """
+
     def __init__(self) -> None:
         # Reentrant, as a `__reduce__` or a finaliser may submit.
         self._lock = threading.RLock()

@@ -475,7 +475,10 @@ class Seat(Tagged, frozen=True):
 
 
 class SeatNews(Tagged, frozen=True):
-    """With `saved` or a `cause` it is the last. RETURNED: the actor could not be made, and never will be."""
+    """An actor instance's status. One that has `saved` or a `cause` is that instance's final message.
+
+    A cause of RETURNED means that the actor could not be made, and never will be.
+    """
 
     lease_id: str
     is_ready: bool = False

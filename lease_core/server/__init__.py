@@ -1,1 +1,1 @@
-"""The gRPC face that agents and the head share."""
+"""The shell that agents and the head share: a process, a gRPC server, and the driver of a state machine."""

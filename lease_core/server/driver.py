@@ -53,6 +53,12 @@ class Machine(Protocol):
 
 
 class StateMachineDriver:
+    """Gives a state machine its messages and the time, and carries out the effects that it returns.
+
+    It owns each open link's send queue. Events that arrive together share one `advance`. The head and the agent
+    subclass it, and extend `carry_out` with their own effects.
+    """
+
     def __init__(self, machine: Machine) -> None:
         self.links: dict[Link, SendQueue] = {}
         self._machine = machine

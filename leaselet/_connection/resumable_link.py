@@ -41,7 +41,7 @@ class StreamLink:
         self._session = secrets.token_hex(16)
         self._queue: SimpleQueue[Message | Callable[[], object] | None] = SimpleQueue()
         self._resend_buffer = ResendBuffer()
-        # Held from taking messages out of the queue until they are in the journal.
+        # Held from taking messages out of the queue until they are in the resend buffer.
         self._taking = threading.Lock()
         self._is_resumable = False
         self._replay: list[Message] = []

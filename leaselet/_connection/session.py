@@ -40,6 +40,12 @@ _FORKED = partial(ClusterUnavailable, "gRPC cannot be used in a fork of a proces
 
 
 class Session:
+    """One connection to a cluster, which a client's executors, leases and actor handles share.
+
+    It steps `ClientState` under one lock, from its links' threads and its clock's. Whatever can run the user's code,
+    such as resolving a future, goes to the completion queue and runs outside that lock.
+    """
+
     open: ClassVar[set["Session"]] = set()
     _is_in_fork = False
 

@@ -27,6 +27,11 @@ _ERRORS = {EndCause.OUT_OF_MEMORY: OutOfMemory, EndCause.TIME_LIMIT: TimeLimitEx
 
 
 class ActorCaller:
+    """Numbers its calls, and sends all that are unanswered to each new instance of the actor.
+
+    The actor remembers each caller's last number, so a call that is sent again does not run again.
+    """
+
     def __init__(
         self, client_state: ClientState, name: str, actor_id: str, label: str, is_maker: bool, owns: bool
     ) -> None:

@@ -22,6 +22,11 @@ _SMOOTHING = 0.125
 
 
 class CallBatcher:
+    """Owns the calls of one executor, pool or raw lease, from their submission until they are answered.
+
+    Each lease is kept supplied with about `WINDOW_S` of work, judged by how long each function has lately run.
+    """
+
     def __init__(self, effects: list[Effect], window_s: float) -> None:
         # Submitting threads append to it without a lock. All else happens under the session's.
         self.pending: deque[Call] = deque()

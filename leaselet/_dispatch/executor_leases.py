@@ -39,6 +39,12 @@ class LeaseSettings:
 
 
 class ExecutorLeases:
+    """Asks for a lease for each waiting call, up to `max_workers`, and returns those that stay idle.
+
+    When a lease ends, its unanswered calls go back to the batcher, unless they may not run again. At most one of them
+    is charged a retry, and none for a revocation. `ClientState` calls it.
+    """
+
     def __init__(
         self,
         client_state: ClientState,

@@ -74,6 +74,13 @@ class _ActorInstance:
 
 
 class ActorHost:
+    """Starts, serves and moves out the node's actor instances, as the head orders.
+
+    It numbers all callers' calls into one stream for the worker, and sends each result to its own caller. On a
+    revocation it takes back the calls that have not started, has the state saved and uploaded, and tells the head. If
+    the move fails, the calls that it held back go to the worker after all.
+    """
+
     def __init__(self, node: str, head: Link) -> None:
         self._node = node
         self._head = head

@@ -76,6 +76,12 @@ class _Run:
 
 
 class CommandManager:
+    """Owns the node's side of each job's rank and each service's process.
+
+    A gang's ranks and a service's processes hold their room from the head's `Launch`, and start only at its `Commit`.
+    Each one's end goes to the report buffer, which keeps it until the head has stored it.
+    """
+
     def __init__(self, local: LocalLeaseManager, head: Link, on_ended: Callable[[Lease, EndCause], None]) -> None:
         self.report_buffer = ReportBuffer()
         self._local = local

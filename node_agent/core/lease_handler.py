@@ -87,7 +87,7 @@ class LeaseHandler:
         return m.Renewed(lease.request.ttl_s, self._notice_of(lease, now))
 
     def on_return(self, lease_id: str, reply_handle: ReplyHandle | None, now: Instant) -> list[Effect]:
-        """An owner on a call stream needs no asker: each lease claimed there gets one Ended."""
+        """An owner on a call stream needs no reply handle: each lease claimed there gets one Ended."""
         lease = self._local.ledger.get(lease_id)
         if lease is None:
             return [reply_handle.answer(m.Done())] if reply_handle else []

@@ -44,6 +44,12 @@ class ExtendFences(Effect, frozen=True):
 
 
 class NodeManager:
+    """Routes each event to the part of the node that it concerns, and one part's effects to another.
+
+    `Agent` and the simulator call the `on_` methods, and then `advance`. The effects that it returns are those that
+    need I/O. Its own cluster manager forwards to its local manager just as a peer's would.
+    """
+
     def __init__(self, spec: NodeSpec, head_address: str, random: Random) -> None:
         self.spec = spec
         self.local = LocalLeaseManager(spec.total, spec.gpu_ids)

@@ -1,1 +1,1 @@
-"""A node's blobs. `fetches` decides, with no I/O; `cache` carries out."""
+"""A node's blobs on disk. `core/pull_manager.py` decides what to fetch."""

@@ -45,6 +45,12 @@ class _Tenancy:
 
 
 class CallRelay:
+    """One for each worker. It owns the worker's socket, its output and the page that they share.
+
+    Through the page it can bar calls from starting, and tell which was running at a crash, with no help from the
+    worker. It stops reading while the client's send queue is full.
+    """
+
     def __init__(
         self,
         data: socket.socket,

@@ -1,4 +1,4 @@
-"""Carries out what the foreman decides about commands, and tells it what becomes of them."""
+"""Carries out what `CommandManager` decides about commands, and tells it what becomes of them."""
 
 import asyncio
 import contextlib

@@ -80,6 +80,8 @@ class ProcessTree:
 
 
 class ForkserverClient:
+    """Owns the fork server, which it starts again if it dies, and a `ProcessTree` for each shim forked from it."""
+
     def __init__(self, scratch: Path, interpreter_flags: list[str]) -> None:
         """Call it before gRPC starts, so that the template boots meanwhile. `scratch` goes when the agent does."""
         self._scratch = scratch

@@ -16,7 +16,7 @@ from node_agent.worker import process_tree
 @dataclass(slots=True)
 class _Watch:
     request: LeaseRequest
-    # None for a command, whose time the foreman keeps.
+    # None for a command, whose time `CommandManager` keeps.
     relay: CallRelay | None
     tree: ProcessTree
     is_confined: bool = False
@@ -24,6 +24,11 @@ class _Watch:
 
 
 class LimitEnforcer:
+    """Watches the leases that have a limit, kills one that exceeds it, and remembers why for the report of its end.
+
+    It only passes fences on. Each shim keeps its own, so a fence holds even if the agent hangs.
+    """
+
     def __init__(self) -> None:
         self._groups = memory_cgroups.MemoryGroups.claim()
         self._watches: dict[str, _Watch] = {}

@@ -47,6 +47,11 @@ class _Process:
 
 
 class WorkerRunner:
+    """Owns each worker's process tree, relay and upcall socket, under the name that the local manager gave it.
+
+    Every `start` leads to one `on_worker_exited`, even if no process could be made.
+    """
+
     def __init__(
         self,
         node: NodeManager,

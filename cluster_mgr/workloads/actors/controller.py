@@ -23,7 +23,7 @@ from lease_core.request_reply import ReplyHandle
 ACTORS: Link = "actors"
 ActorAsk = m.CreateActor | m.ListActors | m.StopActor
 _ASK_AGAIN_S = 2.0
-# With the 6 s that it can take to notice that a client is gone, a TTL.
+# How long an unnamed actor outlives its owner's link. With keepalive's 6 s, this adds up to one lease TTL.
 _OWNER_S = 4.0
 _FAULTS = (EndCause.CRASHED, EndCause.OUT_OF_MEMORY, EndCause.TIME_LIMIT)
 
@@ -48,6 +48,12 @@ class Actor:
 
 
 class ActorController:
+    """Asks for each actor's lease as a client would, starts the actor there, and does so again when it moves.
+
+    Callers learn an instance's address only once the head has stored that it runs. Until then no call can have reached
+    it, so the saved state that it started from is still good if its node is lost.
+    """
+
     def __init__(
         self, manager: ClusterLeaseManager, blobs: ObjectDirectory, random: Random, saved: Saved, now: Instant
     ) -> None:

@@ -216,14 +216,12 @@ class JobController:
         if pending:
             manager.line.remove(pending)
         elif count:
-            manager.pending_requests_made += 1
+            manager.requests_made += 1
             # An attached job is a client of its own, so that it need not wait for its user's batch.
             account = replace(spec.request.account, owner=job.id if spec.command.is_attached else "head")
-            request = replace(
-                spec.request, id=f"{job.id}.{self._salt}{manager.pending_requests_made:x}", account=account
-            )
+            request = replace(spec.request, id=f"{job.id}.{self._salt}{manager.requests_made:x}", account=account)
             pending = PendingRequest(
-                request, job.since, manager.pending_requests_made, listener=self, name=job.id, gang=spec.gang
+                request, job.since, manager.requests_made, listener=self, name=job.id, gang=spec.gang
             )
         job.pending = pending if count else None
         if job.pending:

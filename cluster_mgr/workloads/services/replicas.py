@@ -186,9 +186,9 @@ class ReplicaLauncher:
 
     def _queue(self, service: Service, member: Member, processes: list[Process], now: Instant) -> None:
         def request_for(process: Process) -> LeaseRequest:
-            self._manager.pending_requests_made += 1
+            self._manager.requests_made += 1
             request = service.role(member, process.role).request
-            id = f"{PREFIX}{service.spec.name}.{member.ordinal}.{self._salt}{self._manager.pending_requests_made:x}"
+            id = f"{PREFIX}{service.spec.name}.{member.ordinal}.{self._salt}{self._manager.requests_made:x}"
             return replace(request, id=id, prefer_node=request.prefer_node or process.node)
 
         def size(process: Process) -> tuple[int, int, int]:
@@ -199,7 +199,7 @@ class ReplicaLauncher:
         processes.sort(key=size, reverse=True)
         parts, name = tuple(map(request_for, processes)), f"{service.spec.name}/{member.ordinal}"
         member.pending = PendingRequest(
-            parts[0], now, self._manager.pending_requests_made, listener=self, name=name, count=len(parts), parts=parts
+            parts[0], now, self._manager.requests_made, listener=self, name=name, count=len(parts), parts=parts
         )
         self._placing[member.pending] = service, member, processes
         self._manager.queue_and_schedule_lease(member.pending)
