@@ -127,7 +127,7 @@ def test_a_script_runs_or_its_log_says_why_not(client, tmp_path, content, code, 
 @pytest.mark.parametrize(
     "broken",
     [
-        "node_agent.runtime.command_runner.Streams",
+        "node_agent.runtime.command_runner.CommandStdio",
         "node_agent.worker.programs.start",
         "node_agent.worker.programs.reset_signals",
     ],
