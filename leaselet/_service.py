@@ -76,9 +76,8 @@ class Service:
         raise NotFound(f"service {self.name} was deleted")
 
     def logs(self, ordinal: int | None = None) -> str:
-        return b"".join(chunk.payload for chunk in read_logs(self._control, self.name, ordinal, None)).decode(
-            errors="replace"
-        )
+        chunks = read_logs(self._control, f"service:{self.name}", ordinal, None)
+        return b"".join(chunk.payload for chunk in chunks).decode(errors="replace")
 
     def scale(self, replicas: int) -> ServiceRecord:
         count = check_count("replicas", replicas, most=limits.MAX_REPLICAS)

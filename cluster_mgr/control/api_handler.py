@@ -85,15 +85,15 @@ class ApiHandler:
     def on_ask(self, reply_handle: ReplyHandle, message: m.Message, now: Instant) -> list[Effect]:
         if isinstance(message, ServiceAsk):
             return self._services.on_ask(reply_handle, message, now)
-        if isinstance(message, m.ReadLogs) and (read := self._services.read_logs(reply_handle, message)):
-            return [read]
+        if isinstance(message, m.ReadLogs):
+            return self._read_logs(reply_handle, message, now)
         if isinstance(message, ActorAsk):
             return self._actors.on_ask(reply_handle, message, now)
         if isinstance(message, JobAsk):
             return self.jobs.on_ask(reply_handle, message, now)
         match message:
             case m.SetQueue() | m.DeleteQueue():
-                if refusal := self._queues.refusal(message):
+                if refusal := self._queues.refusal(message, self._services.using_queue):
                     return [reply_handle.answer(refusal)]
                 # Once a node has answered the poll, it has the new rules too.
                 return self._queues.change(message) + self._poll(reply_handle, message, self._nodes, now)
@@ -113,6 +113,13 @@ class ApiHandler:
                 return self._poll(reply_handle, message, [node], now)
             case _:
                 return self._poll(reply_handle, message, self._nodes, now)
+
+    def _read_logs(self, reply_handle: ReplyHandle, question: m.ReadLogs, now: Instant) -> list[Effect]:
+        # A job's id always means the job, as its owner did not choose it. A service's name comes before a bare number.
+        is_job = question.id in self._job_controller.jobs
+        if not is_job and (read := self._services.read_logs(reply_handle, question)):
+            return [read]
+        return self.jobs.on_ask(reply_handle, question, now)
 
     def on_answer(self, link: Link, answer: m.Answer) -> list[Effect]:
         asked = self._relay.on_answer(link, answer)

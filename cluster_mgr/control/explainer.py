@@ -1,6 +1,7 @@
 """Finds what a name stands for, and puts together why it waits or what it is doing."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 from cluster_mgr.control.node_registry import NodeRegistry
 from cluster_mgr.control.queues import Queues
@@ -45,27 +46,34 @@ class Explainer:
         self._pools = pools
 
     def why(self, name: str, now: Instant) -> str:
-        """Empty if the name is unknown."""
+        """Empty if the name is unknown. Users may give one name to things of several kinds; each is then explained."""
         if holding := self._lease_table.find(name):
             if (actor := self._actors.live.get(name.rpartition(".")[0])) and actor.lease_id == name:
                 return self._actor(actor, now)
             return wait_reasons.explain_holding(holding, self._registry.info(holding.info.node, now).drain, now)
         if pending := self._manager.pending_requests.get(name):
             return self.waiting(pending, now)
+        return "\n".join(filter(None, self._each_named(name, now)))
+
+    def _each_named(self, name: str, now: Instant) -> Iterator[str]:
         if name in self._view.nodes:
-            text = wait_reasons.explain_node(self._registry.info(name, now), self._lease_table.on_node(name), now)
-            stuck = (actor for actor in self._actors.live.values() if actor.node == name and actor.reason)
-            text += "".join(printable(f" Actor {actor.spec.name or actor.spec.id}: {actor.reason}.") for actor in stuck)
-            return text + (f" Room is held there for {some(held)}." if (held := self._planner.held_for(name)) else "")
+            yield self._node(name, now)
         if job := self._jobs.find(name):
-            return self._job(job, now)
+            yield self._job(job, now)
         if actor := self._actors.find(name):
-            return self._actor(actor, now)
-        if service := self._services.services.get(name.partition("/")[0]):
-            return self._service(service, name.partition("/")[2], now)
-        return self._pools.why(name) or next(
-            (wait_reasons.explain_queue(info) for info in self._queues.infos() if info.spec.name == name), ""
-        )
+            yield self._actor(actor, now)
+        service_name, _, ordinal = name.partition("/")
+        if service := self._services.find(service_name):
+            yield self._service(service, ordinal, now)
+        yield self._pools.why(name)
+        if name in self._manager.shares.queues:
+            yield from (wait_reasons.explain_queue(info) for info in self._queues.infos() if info.spec.name == name)
+
+    def _node(self, name: str, now: Instant) -> str:
+        text = wait_reasons.explain_node(self._registry.info(name, now), self._lease_table.on_node(name), now)
+        stuck = (actor for actor in self._actors.live.values() if actor.node == name and actor.reason)
+        text += "".join(printable(f" Actor {actor.spec.name or actor.spec.id}: {actor.reason}.") for actor in stuck)
+        return text + (f" Room is held there for {some(held)}." if (held := self._planner.held_for(name)) else "")
 
     def _service(self, service: Service, ordinal: str, now: Instant) -> str:
         info = self._services.info(service, now)

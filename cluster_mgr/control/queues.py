@@ -1,6 +1,6 @@
 """The head's queues: their settings, and what agents must know of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from cluster_mgr.manager import ClusterLeaseManager
@@ -35,7 +35,7 @@ class Queues:
         uncapped = tuple(name for name, spec in self._shares.queues.items() if not spec.cap)
         return m.Rules(uncapped, self._shares.has_guarantees)
 
-    def refusal(self, order: m.SetQueue | m.DeleteQueue) -> m.Refused | None:
+    def refusal(self, order: m.SetQueue | m.DeleteQueue, services_in: Callable[[str], list[str]]) -> m.Refused | None:
         if isinstance(order, m.SetQueue):
             if order.spec.name in self._numbers or len(self._numbers) < limits.MAX_QUEUES:
                 return None
@@ -50,6 +50,9 @@ class Queues:
             or any(account.queue == order.name for account in accounts)
         ):
             return m.Refused(ErrorCode.INVALID, f"queue {order.name} still has work; wait for it, or cancel it")
+        if services := services_in(order.name):
+            advice = "delete it, or apply it with another queue"
+            return m.Refused(ErrorCode.INVALID, f"queue {order.name} is used by service {services[0]}; {advice}")
         return None
 
     def change(self, order: m.SetQueue | m.DeleteQueue) -> list[Effect]:

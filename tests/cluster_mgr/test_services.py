@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from cluster_mgr.workloads.services.rollout import fill
 from cluster_mgr.workloads.services.state import Member
@@ -280,3 +281,35 @@ def test_ordinals_stay_unique_and_protected_ones_on_the_old_revision(surge, step
     assert all(
         revision == (old if n < wanted["partition"] else wanted["revision"]) for n, revision in members(sim).items()
     )
+
+
+def test_a_service_named_like_a_job_leaves_the_job_its_logs(sim):
+    sim.add("n")
+    job_id = sim.submit("job")
+    sim.operator.ask(m.ApplyService(replace(service(replicas=0), name=job_id)))
+
+    def log_of(name):
+        (effect,) = sim.head.machine.api.on_ask(None, m.ReadLogs(name, 0, None, None), 0.0)
+        return effect.question.id
+
+    assert log_of(job_id) == job_id
+    assert log_of(f"service:{job_id}") == log_of(f"{job_id}/0") == f"service:{job_id}"
+
+
+def test_why_explains_everything_that_has_the_name(sim):
+    sim.add("web")
+    sim.set_queue("web")
+    apply(sim, replicas=0)
+    node, served, queue = sim.operator.ask(m.Why("web")).text.splitlines()
+    assert "alive" in node and served.startswith("Service web is") and queue.startswith("Queue web")
+
+
+def test_a_queue_outlasts_the_services_that_could_start_members_in_it(sim):
+    sim.add("n")
+    sim.set_queue("capped")
+    apply(sim, "v1", 0, {"server": {"queue": "capped"}})
+    assert "used by service web" in sim.operator.ask(m.DeleteQueue("capped")).message
+    apply(sim, "v2", 0)
+    assert [queue.spec.name for queue in sim.operator.ask(m.DeleteQueue("capped")).queues] == ["default"]
+    assert "capped" in sim.operator.ask(m.ChangeService("web", undoes="v2")).message
+    assert info(sim).revision == "v2"

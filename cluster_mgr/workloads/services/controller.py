@@ -20,7 +20,15 @@ from lease_core.effects import Effect, Link, log
 from lease_core.errors import ErrorCode
 from lease_core.model.leases import Instant
 from lease_core.model.nodes import GONE
-from lease_core.model.services import Endpoint, MemberInfo, MemberState, ServiceInfo, ServiceSpec, ServiceState
+from lease_core.model.services import (
+    Endpoint,
+    MemberInfo,
+    MemberState,
+    ServiceInfo,
+    ServiceSpec,
+    ServiceState,
+    Template,
+)
 from lease_core.names import unknown
 from lease_core.request_reply import ReplyHandle
 
@@ -95,10 +103,24 @@ class ServiceController:
             AnswerWhenSaved(reply_handle, m.ServiceList((self.info(service, now),))),
         ]
 
+    def find(self, name: str) -> Service | None:
+        """`service:NAME` will do, for a service whose name is also a job's id."""
+        return self.services.get(name.removeprefix(PREFIX)) or self.services.get(name)
+
+    def using_queue(self, queue: str) -> list[str]:
+        """The services that would start members in it, even those that have none just now."""
+        return [
+            name
+            for name, service in self.services.items()
+            if not service.is_deleted
+            for revision in {service.wanted(0), service.revision}
+            if any(role.request.account.queue == queue for role in service.templates[revision].roles)
+        ]
+
     def read_logs(self, reply_handle: ReplyHandle, question: m.ReadLogs) -> Effect | None:
         """For NAME, NAME/ORDINAL, NAME/ORDINAL/ROLE or NAME/ORDINAL/ROLE/INDEX. None if it is no service's."""
         name, ordinal, role, index = [*question.id.split("/", 3), "", "", ""][:4]
-        if (service := self.services.get(name)) is None:
+        if (service := self.find(name)) is None:
             return None
         roles = [known.name for known in service.spec.template.roles]
         if role and role not in roles:
@@ -110,7 +132,7 @@ class ServiceController:
         rank = log_rank(service, service.revision, role, int(index or 0)) if role else question.rank
         return AnswerWithLogs(
             reply_handle,
-            m.ReadLogs(PREFIX + name, question.cursor, int(ordinal) if ordinal else question.item, rank),
+            m.ReadLogs(PREFIX + service.spec.name, question.cursor, int(ordinal) if ordinal else question.item, rank),
             False,
         )
 
@@ -238,13 +260,19 @@ class ServiceController:
     def _recreate(self, service: Service, member: Member, now: Instant) -> None:
         Rollout(service, lambda _: True, now).recreate(member)
 
-    def _apply(self, spec: ServiceSpec) -> m.Refused | None:
-        queues, service = self._manager.shares.queues, self.services.get(spec.name)
-        for request in (role.request for role in spec.template.roles):
+    def _unusable(self, template: Template) -> m.Refused | None:
+        queues = self._manager.shares.queues
+        for request in (role.request for role in template.roles):
             if request.account.queue not in queues:
                 return m.Refused(ErrorCode.NOT_FOUND, unknown("queue", request.account.queue, queues))
             if gone := self._blobs.missing(request.inputs):
                 return m.no_such_blob(gone)
+        return None
+
+    def _apply(self, spec: ServiceSpec) -> m.Refused | None:
+        if refusal := self._unusable(spec.template):
+            return refusal
+        service = self.services.get(spec.name)
         if service is None and len(self.services) >= limits.MAX_SERVICES:
             return m.Refused(
                 ErrorCode.LIMIT_EXCEEDED, f"there are {limits.MAX_SERVICES:,} services, which is the limit"
@@ -264,6 +292,8 @@ class ServiceController:
         if change.undoes == service.revision:
             if not service.previous:
                 return m.Refused(ErrorCode.INVALID, f"{service.spec.name} has had only one revision")
+            if refusal := self._unusable(service.templates[service.previous]):
+                return refusal
             service.spec, service.previous = (
                 replace(service.spec, template=service.templates[service.previous]),
                 service.revision,

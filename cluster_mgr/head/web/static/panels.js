@@ -35,7 +35,7 @@ export function showOverview(overview, wanted) {
   ]);
   list("services", overview.services, "No services.", ["Name", "State", "Ready", "Revision", "Nodes", ""], (row) => [
     link("why", row.name), [badge(row.state), row.reason && dim(row.reason)], row.ready, row.revision, row.nodes,
-    button("logs", row.name, "Logs"),
+    button("logs", `service:${row.name}`, "Logs"),
   ]);
   list("actors", overview.actors, "No actors.", ["Actor", "Class", "State", "Node", "Moves"], (row) => [
     link("why", row.id), row.kind, [badge(row.state), row.reason && dim(row.reason)], row.node, row.moves,
