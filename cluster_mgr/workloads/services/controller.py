@@ -105,7 +105,7 @@ class ServiceController:
 
     def find(self, name: str) -> Service | None:
         """`service:NAME` will do, for a service whose name is also a job's id."""
-        return self.services.get(name.removeprefix(PREFIX)) or self.services.get(name)
+        return self.services.get(name.removeprefix(PREFIX))
 
     def using_queue(self, queue: str) -> list[str]:
         """The services that would start members in it, even those that have none just now."""
