@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from cluster_mgr.workloads.services import controller
 from cluster_mgr.workloads.services.rollout import fill
 from cluster_mgr.workloads.services.state import Member
 from lease_core import limits
@@ -313,3 +314,17 @@ def test_a_queue_outlasts_the_services_that_could_start_members_in_it(sim):
     assert [queue.spec.name for queue in sim.operator.ask(m.DeleteQueue("capped")).queues] == ["default"]
     assert "capped" in sim.operator.ask(m.ChangeService("web", undoes="v2")).message
     assert info(sim).revision == "v2"
+
+
+def test_a_settled_service_is_left_alone_until_something_happens(sim, monkeypatch):
+    sim.add("n", cpus=8)
+    with_ordinals(sim, [0, 1])
+    looked_at = []
+    monkeypatch.setattr(controller, "fill", lambda service, member: looked_at.append(member) or fill(service, member))
+    sim.run(5)
+    assert not looked_at
+    ((agent, order),) = ranks_of(sim, 1)
+    agent.end_command(order.request.id, 1)
+    settle(sim, 2)
+    assert looked_at and serving(sim) == [(0, "v1"), (1, "v1")]
+    assert ranks_of(sim, 1)[0][1].request.id != order.request.id

@@ -58,6 +58,8 @@ class ServiceController:
         self._watches: list[_Watch] = []
         self._is_touched = True
         self._look_at = now
+        # Nothing waits for time to pass, so the services need no look until the next event.
+        self._is_settled = False
         # As they were last saved.
         self._rows = {
             (table, name): text
@@ -78,7 +80,7 @@ class ServiceController:
 
     def touch(self) -> None:
         """Something may have changed, and must be stored before what follows from it is sent."""
-        self._is_touched = bool(self.services) or self._is_touched
+        self._is_touched, self._is_settled = bool(self.services) or self._is_touched, False
 
     def on_ask(self, reply_handle: ReplyHandle, message: ServiceAsk, now: Instant) -> list[Effect]:
         if isinstance(message, m.ApplyService):
@@ -89,13 +91,16 @@ class ServiceController:
             return [reply_handle.answer(m.ServiceList(()) if is_done else refused)]
         elif isinstance(message, m.WatchService):
             self._watches.append(_Watch(reply_handle, message, now + min(message.timeout_s, _LONGEST_WAIT_S)))
+            # It may be behind already, and is answered at the next look.
+            self._is_settled = False
             return []
         else:
             name, refusal = message.name, self._change(self.services[message.name], message)
         if refusal:
             return [reply_handle.answer(refusal)]
         self._changed_specs.add(name)
-        self._is_touched, service = True, self.services[name]
+        self.touch()
+        service = self.services[name]
         effects = self._look(service, now)
         return [
             log("service changed", service=name),
@@ -141,10 +146,13 @@ class ServiceController:
 
     def advance(self, now: Instant) -> list[Effect]:
         effects = self.replica_launcher.advance(now)
-        if self.services and (self._is_touched or now >= self._look_at):
+        if self.services and (self._is_touched or (now >= self._look_at and not self._is_settled)):
             self._look_at, self._is_touched = now + _LOOK_EVERY_S, True
             for service in list(self.services.values()):
                 effects += self._look(service, now)
+            self._is_settled = not self.replica_launcher.awaits_nodes and all(
+                service.is_settled(now) for service in self.services.values()
+            )
         watches, self._watches = self._watches, []
         for watch in watches:
             if self._is_touched or now >= watch.until:

@@ -173,6 +173,11 @@ class ReplicaLauncher:
     def on_node_gone(self, name: str, now: Instant) -> None:
         self._lost_at[name] = now + limits.REJOIN_S
 
+    @property
+    def awaits_nodes(self) -> bool:
+        """Whether a node that has gone may still come back with its processes."""
+        return bool(self._lost_at)
+
     def is_cut_off(self, process: Process) -> bool:
         return process.node in self._lost_at
 

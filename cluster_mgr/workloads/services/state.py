@@ -118,6 +118,18 @@ class Service:
         unchecked = (process for process in kept if not self.role(member, process.role).probe.checks)
         return member.is_serving and all(now >= process.since + _UNCHECKED_S for process in unchecked)
 
+    def is_settled(self, now: Instant) -> bool:
+        """Whether it has just the members that it should, all proven, so that time alone changes nothing."""
+        if self.is_deleted or len(self.members) != self.spec.replicas:
+            return False
+        return all(
+            member.revision == self.wanted(member.ordinal)
+            and not (member.is_leaving or member.is_revoked or member.failures)
+            and not any(process.is_surplus for process in member.processes)
+            and self.is_proven(member, now)
+            for member in self.members.values()
+        )
+
     def trouble(self, member: Member, now: Instant) -> str:
         """Why it looks as if it will never be ready; empty if it does not."""
         if member.failures >= _FAILURES_TO_HALT:
