@@ -84,7 +84,7 @@ def test_a_member_that_can_suspend_resumes_on_its_own_device_but_not_within_the_
     sim.add("n", cpus=8, gpus=2)
     first, second = (add_elastic_pool(sim.user, name, float(name == "a"), suspends, hold_s=5, gpus=1) for name in "ab")
     sim.run(1)
-    devices = {id: member.lane.grant.gpu_ids for id, member in first.members.items()}
+    devices = {id: member.lease.grant.gpu_ids for id, member in first.members.items()}
     for turn in range(2):
         sim.user.apply(first.set_remaining(turn)), second.set_remaining(1 - turn)
         sim.run(3)
@@ -92,7 +92,7 @@ def test_a_member_that_can_suspend_resumes_on_its_own_device_but_not_within_the_
         sim.run(3)
         assert running(first, second)[1 - turn] == 2
     assert sim.starts["hook start"] == made
-    assert ({id: member.lane.grant.gpu_ids for id, member in first.members.items()} == devices) == suspends
+    assert ({id: member.lease.grant.gpu_ids for id, member in first.members.items()} == devices) == suspends
 
 
 def test_waiting_calls_keep_a_member_though_nothing_is_said_to_remain(sim):

@@ -53,8 +53,11 @@ class LazyHttpListener:
         finally:
             loop.remove_reader(self._socket.fileno())
         try:
-            site = await asyncio.to_thread(importlib.import_module, "cluster_mgr.head.web.routes")
-            await site.Site(head, head_state, self._keys).start(self._socket, self._tls)
+            # The slow import is done off the event loop; the statement then finds it loaded.
+            await asyncio.to_thread(importlib.import_module, "cluster_mgr.head.web.routes")
+            from cluster_mgr.head.web.routes import Routes
+
+            await Routes(head, head_state, self._keys).start(self._socket, self._tls)
         except Exception:
             # Such as when Leaselet has been upgraded under this process.
             structlog.get_logger().exception("no dashboard or metrics until the head is restarted")
