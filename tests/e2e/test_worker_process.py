@@ -25,7 +25,7 @@ def test_a_private_executors_workers_have_the_scripts_flags_key_and_environment(
         import multiprocessing, os, sys, leaselet
         def look():
             return tuple(sys.flags), sys.warnoptions, sys._xoptions, sys.argv, os.getenv("LATE"), os.getenv("GONE")
-        with multiprocessing.Manager() as manager:
+        with multiprocessing.get_context("fork").Manager() as manager:
             for env in ({}, {"MALLOC_ARENA_MAX": "2"}):
                 os.environ.pop("LATE", None), os.environ.update(GONE="1")
                 with leaselet.Executor(1, env=env) as pool:
