@@ -15,7 +15,7 @@ from lease_core.blobs.mapped import Later
 from lease_core.calls.module_state import builtin_base
 
 _IMMUTABLE = (int, float, complex, str, bytes, tuple)
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MUTABLE = (object, dict, OrderedDict, defaultdict, list, set)
 
 
@@ -35,7 +35,7 @@ def reduce_instance(obj: Any) -> Any:
     attributes = _attributes(obj) if kind.__dictoffset__ else None
     slots = _slots(obj)
     # Before the rest, since a set in a cycle hashes the object before all of it has arrived.
-    early = {name: value for name, value in (attributes or {}).items() if type(value) in _SCALARS}
+    early = {name: value for name, value in (attributes or {}).items() if type(value) in SCALARS}
     arguments = base.__getnewargs__(obj) if base in _IMMUTABLE else ()
     items = list(base.items(obj) if issubclass(base, dict) else base.__iter__(obj)) if base in _MUTABLE[1:] else None
     slots |= {"default_factory": obj.default_factory} if base is defaultdict else {}

@@ -8,8 +8,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from lease_core.calls.classes import set_attributes
+from lease_core.calls.instances import SCALARS
 
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _MAX_ENTRIES = 1000
 
 # For each entry, what tells whether the client has changed it. None where nothing cheap does.
@@ -53,9 +53,9 @@ def keep(workers: dict[Any, Any], sent_before: Summaries, value: Any, sent_now: 
 
 def _summary(value: Any) -> object:
     kind = type(value)
-    if kind in _SCALARS:
+    if kind in SCALARS:
         return kind, value
     if kind in (dict, list, set) and len(value) <= _MAX_ENTRIES:
         items = [*value, *value.values()] if kind is dict else list(value)
-        return (kind, [(type(item), item) for item in items]) if _SCALARS.issuperset(map(type, items)) else None
+        return (kind, [(type(item), item) for item in items]) if SCALARS.issuperset(map(type, items)) else None
     return None
